@@ -68,9 +68,8 @@ export function createSampler(
     }
     const penalized = penaltyWindow === undefined ? past : past.slice(Math.max(0, past.length - penaltyWindow));
     if (repetitionPenalty !== 1) applyRepetitionPenalty(given, penalized, Math.fround(repetitionPenalty));
-    if (banTokens(given, past, generated, defaults, endTokens) || repetitionPenalty !== 1 || defaults.biases?.length) {
-      best = argmax(given);
-    }
+    banTokens(given, past, generated, defaults, endTokens);
+    if (!Number.isFinite(given[best]) || repetitionPenalty !== 1 || defaults.biases?.length) best = argmax(given);
     if (processLogits) {
       logits = hookResult(given, processLogits(given, [...past]));
       best = argmax(logits);
@@ -101,19 +100,19 @@ function wouldComplete(past: readonly number[], sequence: readonly number[]): bo
   return start >= 0 && sequence.every((token, i) => i === sequence.length - 1 || past[start + i] === token);
 }
 
-/** Masks the tokens that the model's generation config bans at this step, and returns whether there are any. */
+/** Masks the tokens that the model's generation config bans at this step. */
 function banTokens(
   logits: Float32Array,
   past: readonly number[],
   generated: number,
   rules: GenerationDefaults,
   endTokens: ReadonlySet<number>,
-): boolean {
+): void {
   const { suppressed = [], suppressedFirst = [], badWords = [], forcedFirst } = rules;
   const { noRepeatNgramSize: n = 0, minTokens = 0, minLength = 0 } = rules;
   if (forcedFirst !== undefined && past.length === 1) {
     logits.fill(Number.NEGATIVE_INFINITY)[forcedFirst] = 0;
-    return true;
+    return;
   }
   const banned = [...suppressed];
   const forced = forcedFirst !== undefined && past.length - generated === 1 ? 1 : 0;
@@ -127,7 +126,6 @@ function banTokens(
     if (wouldComplete(past, past.slice(end - n, end))) banned.push(past[end - 1]);
   }
   for (const token of banned) logits[token] = Number.NEGATIVE_INFINITY;
-  return banned.length > 0;
 }
 
 /** A token is penalised once, however often it has occurred. */
@@ -169,10 +167,12 @@ function unnormalizedSoftmax(
 function argmax(logits: Float32Array): number {
   let best = 0;
   let maxLogit = Number.NEGATIVE_INFINITY;
-  for (let token = 0; token < logits.length && !Number.isNaN(maxLogit); token++) {
-    if (logits[token] <= maxLogit) continue;
+  for (let token = 0; token < logits.length; token++) {
+    const logit = logits[token];
+    if (logit <= maxLogit) continue;
+    if (Number.isNaN(logit)) return token;
     best = token;
-    maxLogit = logits[token];
+    maxLogit = logit;
   }
   return best;
 }

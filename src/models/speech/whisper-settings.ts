@@ -83,7 +83,8 @@ export function languageCode(language: string): string {
 
 /** An English-only model has one token fewer. */
 const MULTILINGUAL_VOCABULARY = 51_865;
-const MAX_FILTER_WIDTH = 255;
+/** Far above any real model's. They bound the work that a config can ask for. */
+const [MAX_FILTER_WIDTH, MAX_FFT_LENGTH] = [255, 8192];
 
 export function whisperSettings(files: WhisperFiles, network: SpeechSeq2SeqNetwork): WhisperSettings {
   const { generation, model } = files;
@@ -119,8 +120,8 @@ function melSettings(config: Config, { featureShape: [melBins, frames] }: Speech
     `chunk_length seconds at sampling_rate must be the model's ${frames} frames of hop_length`,
   );
   config.check(
-    fftLength % 2 === 0 && hopLength <= fftLength && fftLength <= Math.min(sampleRate, frames * hopLength),
-    "n_fft must be even, at least hop_length, and within a second and a window",
+    fftLength % 2 === 0 && hopLength <= fftLength && fftLength <= Math.min(MAX_FFT_LENGTH, frames * hopLength),
+    `n_fft must be even, from hop_length to ${MAX_FFT_LENGTH}, and within a window`,
   );
   return { sampleRate, melBins, fftLength, hopLength };
 }
