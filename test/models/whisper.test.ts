@@ -362,7 +362,7 @@ describe("subtitles", () => {
   test("in SubRip, markup is broken up invisibly", () => {
     expect(formatSubtitles(cues, "srt").replaceAll("\u2060", "|")).toBe(
       "1\n00:00:00,000 --> 00:01:00,000\nHello.\n\n2\n100:00:01,500 --> 100:00:01,501\n" +
-        "<|i>a<|/i> &|amp; b < c 2 00:00 --|> {|\\an8} \\|N\n\n",
+        "<|i>a<|/i> &|amp; b <| c 2 00:00 --|> {|\\an8} \\|N\n\n",
     );
   });
 

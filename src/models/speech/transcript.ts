@@ -119,7 +119,7 @@ export function formatSubtitles(cues: readonly TimedText[], format: SubtitleForm
 const VTT_ESCAPES: Readonly<Record<string, string>> = { "&": "&amp;", "<": "&lt;", ">": "&gt;" };
 /** SubRip has no escapes, so this invisible character breaks up what would be a tag, an entity or a timing line. */
 const WORD_JOINER = "\u2060";
-const SRT_MARKUP = /[<{](?=\S)|\\(?=[Nnh])|&(?=#?\w{1,32};)|--(?=>)/g;
+const SRT_MARKUP = /[<{]|\\(?=[Nnh])|&(?=#?\w{1,32};)|--(?=>)/g;
 /** Far past any recording, and well within what milliseconds can count exactly. */
 const MAX_SECONDS = 1e9;
 
