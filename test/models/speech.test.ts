@@ -99,7 +99,10 @@ test("the timed transcript has the same text, and Whisper's options are refused"
 
 test.each(LAYOUTS)("%s gives transformers' logits and text from the GGUF file that convert writes", async (name) => {
   const [path, { samples, logits, text }] = [join(temporaryFolder(), "model.gguf"), await expectedOf(name)];
-  await convertToGguf(speechFixture(`models/${name}`), path, { type: "f32" });
+  await convertToGguf(speechFixture(`models/${name}`), path, {
+    type: "f32",
+    onWarning: (message) => expect.fail(message),
+  });
   const model = await loadSpeechModel(device, path);
   const audio = { samples, sampleRate: model.sampleRate };
   expect(largestDifference((await model.logits(audio)).data, logits)).toBeLessThan(1e-4);

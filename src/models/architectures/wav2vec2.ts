@@ -1,6 +1,6 @@
 // wav2vec 2.0 with a CTC head: convolutions turn samples into frames, and a transformer scores letters for each.
 import { attention, conv1d, layerNorm, type Tensor } from "../../index.js";
-import { type Checkpoint, type SpeechNetwork, stored } from "../architecture.js";
+import { type Checkpoint, type Name, type SpeechNetwork, stored } from "../architecture.js";
 
 export async function wav2vec2({ config, load }: Checkpoint): Promise<SpeechNetwork> {
   const channels = config.counts("conv_dim", [512, 512, 512, 512, 512, 512, 512]);
@@ -50,19 +50,21 @@ export async function wav2vec2({ config, load }: Checkpoint): Promise<SpeechNetw
       },
       norm: stored.module("wav2vec2.encoder.layer_norm", [width], biased),
       layers: stored.layers(config.count("num_hidden_layers", 12), (i) => {
-        const module = `wav2vec2.encoder.layers.${i}`;
+        const name = (own: string, gguf: string): Name => [`wav2vec2.encoder.layers.${i}.${own}`, `blk.${i}.${gguf}`];
         return {
           qkv: stored.joined(
-            ...["q", "k", "v"].map((of) => stored.linear(`${module}.attention.${of}_proj`, [width, width], biased)),
+            ...["q", "k", "v"].map((of) =>
+              stored.linear(name(`attention.${of}_proj`, `attn_${of}`), [width, width], biased),
+            ),
           ),
-          out: stored.linear(`${module}.attention.out_proj`, [width, width], biased),
-          attentionNorm: stored.module(`${module}.layer_norm`, [width], biased),
-          up: stored.linear(`${module}.feed_forward.intermediate_dense`, [ffnWidth, width], biased),
-          down: stored.linear(`${module}.feed_forward.output_dense`, [width, ffnWidth], biased),
-          mlpNorm: stored.module(`${module}.final_layer_norm`, [width], biased),
+          out: stored.linear(name("attention.out_proj", "attn_output"), [width, width], biased),
+          attentionNorm: stored.module(name("layer_norm", "attn_norm"), [width], biased),
+          up: stored.linear(name("feed_forward.intermediate_dense", "ffn_up"), [ffnWidth, width], biased),
+          down: stored.linear(name("feed_forward.output_dense", "ffn_down"), [width, ffnWidth], biased),
+          mlpNorm: stored.module(name("final_layer_norm", "ffn_norm"), [width], biased),
         };
       }),
-      letters: stored.linear("lm_head", [config.count("vocab_size", 32), width], biased),
+      letters: stored.linear(["lm_head", "output"], [config.count("vocab_size", 32), width], biased),
     },
     // Only training masks frames, and only pre-training quantises them.
     { ignore: [/masked_spec_embed$/, /^(quantizer|project_hid|project_q)\./] },
