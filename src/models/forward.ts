@@ -2,11 +2,13 @@
 // prefill and decode for all of a model's sessions. Positions and lengths are data, and the number of tokens is a dynamic
 // axis, so one plan serves chunks of every length. Where it cannot, as on a GPU, chunks have a few fixed sizes.
 import { throwIfAborted } from "../base/errors.js";
-import { crossEntropy, type Device, type Program, type Tensor } from "../index.js";
+import { crossEntropy, type Device, type Program, type Result, type Tensor } from "../index.js";
 import { type CachedSequence, createChunk, isRecurrent, type LayerState, MAX_CHUNK } from "./chunk.js";
 import type { Chunk, LanguageNetwork } from "./language-network.js";
 
-interface ForwardInputs extends Pick<Chunk, "tokens" | "positions" | "sequenceLength">, CachedSequence {
+interface ForwardInputs extends Pick<Chunk, "tokens" | "positions">, Omit<CachedSequence, "length"> {
+  /** The cache's `length`, and then the chunk's `sequenceLength`. */
+  readonly lengths: Tensor;
   /** For scoring: the token that follows each of `rows`. */
   readonly targets?: Tensor;
 }
@@ -25,7 +27,8 @@ export function compileScoring(device: Device, network: LanguageNetwork): Forwar
 }
 
 function logitsOf(network: LanguageNetwork, inputs: ForwardInputs, causal: boolean): Tensor {
-  return network.logits(createChunk(network, inputs, { causal, cached: inputs }));
+  const [length, sequenceLength] = [0, 1].map((index) => inputs.lengths.select(0, index));
+  return network.logits(createChunk(network, { ...inputs, sequenceLength }, { causal, cached: { ...inputs, length } }));
 }
 
 /** Tokens to append to a sequence. */
@@ -44,12 +47,21 @@ export interface FeedRequest {
   readonly causal: boolean;
 }
 
-/** `bound` is the prime that stands for the number of tokens in the trace. Every token's logits take far more memory. */
-const DYNAMIC_CHUNK = { lastRow: { max: MAX_CHUNK, bound: 521 }, allRows: { max: 128, bound: 131 } };
+/** The most tokens in a chunk, and the prime that stands for their number in the trace. */
+interface DynamicChunk {
+  readonly max: number;
+  readonly bound: number;
+}
+
+const LAST_ROW: DynamicChunk = { max: MAX_CHUNK, bound: 521 };
+/** Every token's logits take far more memory. */
+const ALL_ROWS: DynamicChunk = { max: 128, bound: 131 };
+/** For a vocabulary so large that `ALL_ROWS` is refused. Without padding, the fixed sizes would take many small chunks. */
+const FEWER_ROWS: DynamicChunk = { max: 64, bound: 67 };
 
 export interface ChunkObserver {
   /** Called before a run that may write the positions below `end`. The run waits for any promise. */
-  beforeRun?(end: number): Promise<void> | undefined;
+  beforeRun(end: number): Promise<void> | undefined;
   /** Gets each chunk's result, with its range of the tokens. */
   consume(result: Float32Array, offset: number, count: number): void;
 }
@@ -61,26 +73,32 @@ export async function feedInChunks(
   signal: AbortSignal | undefined,
   { beforeRun, consume }: ChunkObserver,
 ): Promise<void> {
-  const { tokens, past, allRows, causal } = request;
-  const { max, bound } = allRows ? DYNAMIC_CHUNK.allRows : DYNAMIC_CHUNK.lastRow;
+  const { tokens, cache, past, allRows, causal } = request;
+  const choices = allRows ? [ALL_ROWS, ...(cache.some(isRecurrent) ? [FEWER_ROWS] : [])] : [LAST_ROW];
   for (let offset = 0, count = 0; offset < tokens.length; offset += count) {
     throwIfAborted(signal);
     const remaining = tokens.length - offset;
     // Chunks are near-equal, since a short last one would read all the weights for a few tokens. Bidirectional
     // attention needs all tokens in one.
-    count = causal ? Math.ceil(remaining / Math.ceil(remaining / max)) : remaining;
+    const countFor = ({ max }: DynamicChunk): number =>
+      causal ? Math.ceil(remaining / Math.ceil(remaining / max)) : remaining;
     const size = fixedSize(request, offset);
-    const pending = beforeRun?.(past + offset + Math.max(count, size));
+    const pending = beforeRun(past + offset + Math.max(countFor(choices[0]), size));
     if (pending) await pending;
-    const dynamic = { bound, size: count };
-    let result =
-      count <= max ? await forward.runResized(chunkInputs(request, offset, count, bound), dynamic, signal) : undefined;
+    let result: Result | undefined;
+    for (const choice of choices) {
+      const { max, bound } = choice;
+      count = countFor(choice);
+      if (count <= max)
+        result = await forward.runResized(chunkInputs(request, offset, count, bound), { bound, size: count }, signal);
+      if (result) break;
+    }
     if (result === undefined) {
       count = Math.min(size, remaining);
       const inputs = chunkInputs(request, offset, count, size);
       // Padding follows the tokens, where the causal mask or `length` hides it, and later tokens overwrite what it
       // leaves in the cache. Causal queries are the last of `length` positions.
-      if (causal) inputs.length[0] += size - count;
+      if (causal) inputs.lengths[0] += size - count;
       result = await forward.run(inputs, { signal });
     }
     consume(result.data as Float32Array, offset, count);
@@ -93,7 +111,7 @@ export async function prepareForward(
   { cache, contextLength }: Pick<FeedRequest, "cache" | "contextLength">,
   signal: AbortSignal,
 ): Promise<void> {
-  const { max, bound } = DYNAMIC_CHUNK.lastRow;
+  const { max, bound } = LAST_ROW;
   const request = { tokens: [0], cache, contextLength, past: 0, allRows: false, causal: true };
   for (const size of [1, max]) await forward.prepareResized(chunkInputs(request, 0, 1, bound), { bound, size }, signal);
 }
@@ -114,8 +132,7 @@ function fixedSize({ tokens, cache, contextLength, past, causal }: FeedRequest, 
   return FIXED_SIZES.findLast((size) => size <= remaining) as number;
 }
 
-type ChunkInputs = Record<"tokens" | "positions" | "length" | "rows", Int32Array> & {
-  readonly sequenceLength: { readonly data: Int32Array; readonly shape: readonly number[] };
+type ChunkInputs = Record<"tokens" | "positions" | "lengths" | "rows", Int32Array> & {
   readonly targets?: Int32Array;
   readonly cache: readonly LayerState[];
 };
@@ -136,8 +153,7 @@ export function chunkInputs(request: FeedRequest, offset: number, count: number,
   return {
     tokens: part(tokens),
     positions: range(past + offset),
-    length: Int32Array.of(past + offset + count),
-    sequenceLength: { data: Int32Array.of(sequenceLength), shape: [] },
+    lengths: Int32Array.of(past + offset + count, sequenceLength),
     rows: allRows ? range(0) : Int32Array.of(count - 1),
     ...(targets && { targets: allRows ? part(targets) : Int32Array.of(targets[offset + count - 1]) }),
     cache,

@@ -142,11 +142,12 @@ export class Session {
     return this.#state.layers;
   }
 
-  async #compute(tokens: readonly number[], options: AppendOptions): Promise<Float32Array> {
+  async #compute(tokens: readonly number[], { allRows, signal, snapshotAt }: AppendOptions): Promise<Float32Array> {
     const { vocabularySize } = this.#loaded.network;
-    const all = options.allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
+    const all = allRows ? new Float32Array(tokens.length * vocabularySize) : undefined;
     let logits: Float32Array | undefined;
-    await this.#state.append(this.#forward, { ...options, past: this.#tokens, tokens }, (result, offset, count) => {
+    const request = { past: this.#tokens, tokens, allRows, signal, snapshotAt };
+    await this.#state.append(this.#forward, request, (result, offset, count) => {
       logits = result;
       all?.set(result.subarray(0, count * vocabularySize), offset * vocabularySize);
     });

@@ -178,10 +178,17 @@ export class SequenceState {
     for (const end of [allRows ? from : 0, ...stops, to].sort((a, b) => a - b)) {
       const past = this.#length;
       if (end <= past) continue;
-      const part = (list: readonly number[]): number[] => list.slice(past - start, end - start);
-      const { layers: cache, contextLength } = this;
-      const span = { tokens: part(all), targets: allTargets && part(allTargets), past, allRows: allRows && end > from };
-      await feedInChunks(forward, { ...span, cache, contextLength, sequenceLength, causal }, signal, {
+      const span: FeedRequest = {
+        tokens: all.slice(past - start, end - start),
+        targets: allTargets?.slice(past - start, end - start),
+        cache: this.layers,
+        contextLength: this.contextLength,
+        past,
+        sequenceLength,
+        allRows: allRows && end > from,
+        causal,
+      };
+      await feedInChunks(forward, span, signal, {
         beforeRun: (written) => (this.#parts.length > 0 ? this.#saveBeforeWriting(written) : undefined),
         consume: (result, offset, count) => {
           this.#length += count;

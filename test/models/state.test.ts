@@ -120,6 +120,29 @@ test.each([{ fusion: false }, { memoryReuse: false }, { nanCheck: true }])(
   },
 );
 
+test("a recurrent network keeps a dynamic axis for every token's logits, with a large vocabulary", async () => {
+  const [small, copies] = [toyNetwork([mamba]), 400];
+  const logits = (chunk: Chunk): Tensor => small.logits(chunk).repeat([1, copies]);
+  await using model = await loadToy(cpu, { ...small, logits, vocabularySize: copies * VOCABULARY });
+  const [tokens, fixedSizeRuns] = [randomTokens(new Dice(6), 71), vi.spyOn(model.forward, "run")];
+  const all = await model.createSession().feed(tokens, { logits: "all" });
+  expect(largestDifference(all.subarray(-VOCABULARY), await plainLogits(cpu, small)(tokens))).toBeLessThan(1e-4);
+  expect(fixedSizeRuns).not.toHaveBeenCalled();
+});
+
+test("a ring gives the bits of a full cache", async () => {
+  await using model = await loadToy(cpu, toyNetwork([narrow]));
+  const tokens = randomTokens(new Dice(7), 700);
+  const network = toyNetwork([full]);
+  const logits = (chunk: Chunk): Tensor =>
+    network.logits({ ...chunk, attend: (layer, q, k, v) => chunk.attend(layer, q, k, v, { window: narrow.window }) });
+  await using unbounded = await loadToy(cpu, { ...network, logits });
+  const [ring, whole] = [model, unbounded].map((each) => each.createSession());
+  expect(ring.cache[0].keys?.shape[1]).toBeLessThan(tokens.length);
+  for (const part of [tokens.slice(0, 578), [1], tokens.slice(578)])
+    expect(await ring.feed(part)).toEqual(await whole.feed(part));
+});
+
 test("a window's memory does not grow with the context", async () => {
   await using model = await loadToy(cpu, { ...toyNetwork(WINDOWS), contextLength: 100_000 });
   const { variableBytes } = cpu.stats;
