@@ -125,6 +125,8 @@ const atEnds: RuleCondition = (input) => inFirst(8)(input) || input.layer >= Mat
 /** The first and last eighths of the layers, and every third one between them. */
 const sensitiveLayer: RuleCondition = (input) =>
   atEnds(input) || (input.layer - Math.floor(input.layers / 8)) % 3 === 2;
+/** The lowest mixes count tensors, where the others count layers. */
+const amongFirstEighth: RuleCondition = ({ ordinal, layers }) => ordinal < Math.floor(layers / 8);
 const withImatrix: RuleCondition = ({ hasImatrix }) => hasImatrix;
 const partialBlocks: RuleCondition = ({ rowLength, base }) => rowLength % LAYOUTS[base].blockLength !== 0;
 const stacked: RuleCondition = (input) => input.stacked;
@@ -196,8 +198,8 @@ const RULES: Readonly<Record<TensorRole, readonly MixRule[]>> = {
   ],
   up: [[["iq3_xs"], "iq3_xxs", not(atEnds)]],
   down: [
-    [IQ2_LARGE, "iq3_s", inFirst(8)],
-    [IQ1_IQ2, "q2_k", inFirst(8)],
+    [IQ2_LARGE, "iq3_s", amongFirstEighth],
+    [IQ1_IQ2, "q2_k", amongFirstEighth],
     [["q2_k"], "q3_k"],
     [["q2_k_s", "iq3_m"], "q4_k", inFirst(8)],
     [["iq3_m"], "q4_k", eightExperts, sensitiveLayer],

@@ -50,6 +50,8 @@ export interface WeightInfo {
   readonly role: TensorRole;
   readonly layer: number;
   readonly layers: number;
+  /** How many weights of its role come before it. A layer with a shared expert has two of each MLP role. */
+  readonly ordinal: number;
   readonly rowLength: number;
   /** Whether the tensor stacks one matrix for each MoE expert. Other tensors have three axes too. */
   readonly stacked: boolean;
@@ -80,18 +82,20 @@ export function classifyWeights(tensors: readonly TensorInfo[], metadata: GgufMe
   const [exact, vocabulary] = Object.values(ROLE_KEYS).map((key) => new Set<unknown>([metadata.get(key)].flat()));
   const weights = quantizable(tensors)
     .filter(({ name }) => !exact.has(name))
-    .sort((a, b) => layerOf(a) - layerOf(b));
+    .sort((a, b) => layerOf(a) - layerOf(b) || (a.name < b.name ? -1 : 1));
   const valueCount = weights.filter(({ name }) => ROLE_PATTERNS.value.test(name)).length;
   const infos = new Map<string, WeightInfo>();
-  let valuesSeen = 0;
+  const seen = new Map<TensorRole, number>();
   for (const tensor of weights) {
     const { name, shape } = tensor;
     const named = vocabulary.has(name) ? "output" : roleByName(name);
     const role = named === "embedding" && tied ? "output" : named;
+    const ordinal = seen.get(role) ?? 0;
+    seen.set(role, ordinal + 1);
     // In a hybrid model only some layers have attention, and V projections are counted among those layers.
-    const position = role === "value" ? { layer: valuesSeen++, layers: valueCount } : { layer: layerOf(tensor) };
+    const position = role === "value" ? { layer: ordinal, layers: valueCount } : { layer: layerOf(tensor) };
     const stacked = /_(ch)?exps\./.test(name);
-    infos.set(name, { ...model, ...position, role, stacked, rowLength: shape[shape.length - 1] });
+    infos.set(name, { ...model, ...position, role, ordinal, stacked, rowLength: shape[shape.length - 1] });
   }
   return infos;
 }

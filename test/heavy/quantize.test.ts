@@ -34,6 +34,7 @@ const CASES: [name: string, design: Design, mixes: string, hasImatrix?: boolean]
   ["Llama, with 80 layers", { layers: 80, keyHeads: 2 }, "q2_k q2_k_s q3_k_s q4_k_m iq3_m iq3_xxs iq3_s iq4_xs iq2_s"],
   ["Llama, with 80 layers and one key head", { layers: 80, keyHeads: 1 }, "q2_k_s iq3_xxs iq3_s iq2_s"],
   ["Llama, with 8 experts", { layers: 17, experts: 8 }, `${USUAL} mxfp4_moe iq3_xs`],
+  ["Llama, with a shared expert", { layers: 17, experts: 16, sharedExpert: true }, "q4_k_m iq2_s iq1_m mxfp4_moe"],
   ["GPT-2", { architecture: "gpt2", layers: 12, tied: true }, USUAL],
   ["Falcon", { architecture: "falcon", layers: 17 }, "q2_k q3_k_m q3_k_l q4_k_s q4_k_m iq3_m iq2_s"],
 ];

@@ -51,6 +51,8 @@ export interface Design {
   readonly width?: number;
   readonly keyHeads?: number;
   readonly experts?: number;
+  /** Whether a layer of experts also has a dense MLP. */
+  readonly sharedExpert?: boolean;
   readonly tied?: boolean;
   /** Gives every matrix this many rows, which quantisers allow, though the model then cannot run. */
   readonly rows?: number;
@@ -70,7 +72,15 @@ export function transformer(design: Design): MadeUpModel {
   const feedForward: Shapes = experts
     ? { ffn_gate_inp: [experts, width], ffn_gate_exps: stack, ffn_up_exps: stack, ffn_down_exps: stack }
     : { ...(architecture === "llama" && { ffn_gate: matrix() }), ffn_up: matrix(), ffn_down: matrix() };
-  const block = { attn_norm: [width], ...attention, attn_output: matrix(), ffn_norm: [width], ...feedForward };
+  const shared = design.sharedExpert && { ffn_gate_shexp: matrix(), ffn_up_shexp: matrix(), ffn_down_shexp: matrix() };
+  const block = {
+    attn_norm: [width],
+    ...attention,
+    attn_output: matrix(),
+    ffn_norm: [width],
+    ...feedForward,
+    ...shared,
+  };
 
   const shapes: Shapes = { "token_embd.weight": matrix(TOKENS.length), "output_norm.weight": [width] };
   if (!tied) shapes["output.weight"] = matrix(TOKENS.length);
