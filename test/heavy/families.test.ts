@@ -4,7 +4,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { type Device, openDevice } from "ggml-ts";
-import { convertToGguf, openSafetensors } from "ggml-ts/gguf";
+import { convertToGguf, openGguf, openSafetensors, quantizeGguf } from "ggml-ts/gguf";
 import { loadModel } from "ggml-ts/models";
 import { afterAll, describe, expect, test } from "vitest";
 import {
@@ -19,7 +19,7 @@ import {
 } from "../models/families.js";
 import { backendsUsed, failure, largestDifference, temporaryFolder } from "../models/support.js";
 import { needsLlamaCpp } from "../support/skips.js";
-import { llamaLibrary, pythonPath } from "../support/tools.js";
+import { llamaCppPath, llamaLibrary, pythonPath } from "../support/tools.js";
 
 const oracle = (file: string): string => fileURLToPath(new URL(`../oracles/families/${file}`, import.meta.url));
 
@@ -108,4 +108,30 @@ describe.each(FAMILIES)("%s", async (name) => {
       expect(gapFrom(expected.logits, 1, logits)).toBeLessThan(recorded.llamaCppTolerance);
     });
   }
+});
+
+// These have matrices that llama.cpp takes only in f32, and tensors whose leading axis of 1 its quantiser drops.
+describe.each(FAMILIES.filter((name) => /^(qwen35|lfm2|granite4)-moe$/.test(name)))("%s, quantised", (name) => {
+  test.for(["q8_0", "q4_k_m"] as const)("to %s, is what llama.cpp makes and runs", async (type, context) => {
+    needsLlamaCpp(context);
+    const [base, ours, theirs] = ["base", "ours", "theirs"].map((file) => join(temporaryFolder(), `${file}.gguf`));
+    await convertToGguf(join(cached[name], "model"), base, { type: "f32" });
+    await quantizeGguf(base, ours, type, { threads: 1 });
+    execFileSync(llamaCppPath("llama-quantize"), [base, theirs, type, "1"], { stdio: "pipe" });
+    const typesIn = async (path: string) => {
+      await using file = await openGguf(path);
+      return Object.fromEntries(file.tensors.map((tensor) => [tensor.name, tensor.dtype]));
+    };
+    expect(await typesIn(ours)).toEqual(await typesIn(theirs));
+
+    // Rounding can change a token's experts, so the median counts.
+    const { logits } = await allLogits(cached[name]);
+    const errorOf = (result: Float32Array): number =>
+      result.map((logit, i) => Math.abs(logit - logits[i])).sort()[result.length >> 1];
+    const [tokens, library] = [promptOf(family(name)), llamaLibrary("conda-forge") as string];
+    const bound = 1.25 * errorOf(inLlamaCpp(library, theirs, tokens));
+    expect(errorOf(inLlamaCpp(library, ours, tokens))).toBeLessThan(bound);
+    await using model = await loadModel(devices[0], theirs);
+    expect(errorOf(await model.createSession().feed(tokens, { logits: "all" }))).toBeLessThan(bound);
+  });
 });

@@ -20,6 +20,7 @@ import {
 import { mamba2, readMamba } from "../blocks/mamba.js";
 
 const DEFAULTS = { vocabularySize: 32_000, contextLength: 2048, layers: 32, width: 4096 };
+const DEFAULT_EXPERTS = { experts: 8, used: 2 };
 const DEFAULT_FFN_WIDTH = 11_008;
 /** `mamba` and `attention` are the names in the published checkpoints. */
 const LAYER_TYPES = { linear_attention: false, mamba: false, full_attention: true, attention: true };
@@ -43,6 +44,10 @@ export function graniteHybrid(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const decoder = readDecoder(checkpoint, { defaults: DEFAULTS });
   const attends = attentionByType(decoder, LAYER_TYPES) ?? new Array(decoder.layers).fill(false);
   const positions = decoder.config.transformers.choice("position_embedding_type", ["rope", "nope"], "nope");
+  // Without Mamba layers, a model with experts is written as Granite MoE, which llama.cpp always runs with RoPE.
+  if (!attends.includes(false) && readExperts(decoder, DEFAULT_EXPERTS).experts > 0) {
+    decoder.config.fixedInGguf("position_embedding_type", positions, "rope");
+  }
   return load(decoder, readFeedForward(decoder, 1024), attends, positions === "rope");
 }
 
@@ -87,7 +92,7 @@ function load(
 function readFeedForward(decoder: Decoder, defaultSharedWidth: number): FeedForward {
   const { config } = decoder;
   const { ffnWidth } = readMlp(decoder, DEFAULT_FFN_WIDTH);
-  const counts = readExperts(decoder, { experts: 8, used: 2 });
+  const counts = readExperts(decoder, DEFAULT_EXPERTS);
   const sharedWidth = config.integer(["shared_intermediate_size", "expert_shared_feed_forward_length"], {
     transformers: defaultSharedWidth,
     gguf: 0,

@@ -3,7 +3,7 @@
 import { type Checkpoint, type Stored, type StoredLinear, stored } from "../architecture.js";
 import { qkvProjection } from "../blocks/attention.js";
 import { gatedDeltaNet, readDeltaNet } from "../blocks/delta-net.js";
-import { attentionByType } from "../blocks/hybrid.js";
+import { attentionByType, needsRecurrenceInGguf } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
@@ -86,6 +86,7 @@ function readRecurrentLayers(decoder: Decoder): readonly boolean[] {
   const attends =
     attentionByType(decoder, { linear_attention: false, full_attention: true }) ??
     perLayer((i) => (i + 1) % interval === 0);
+  needsRecurrenceInGguf(decoder, attends);
   const isRecurrent = attends.map((has) => !has);
   // Before 1.0, llama.cpp reads only the interval.
   const first = attends.includes(true) ? attends.indexOf(true) : layers;
@@ -141,9 +142,6 @@ function withSharedExpert(layer: LayerScope, routed: Stored<Block>, ffnWidth: nu
   const { width } = layer.decoder;
   const linear = (part: string, shape: readonly [number, number]): StoredLinear =>
     layer.linear(`mlp.shared_expert.${part}_proj`, `ffn_${part}_shexp`, shape);
-  const gateName = layer.name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight");
-  // llama.cpp's converter writes one row, and its quantiser then drops that axis.
-  const gateShape = layer.decoder.ggufShapes?.get(gateName[1])?.length === 2 ? [1, width] : [width];
   const weights = {
     routed,
     shared: gatedMlp(layer, {
@@ -151,14 +149,12 @@ function withSharedExpert(layer: LayerScope, routed: Stored<Block>, ffnWidth: nu
       gateUp: stored.joined(linear("gate", [ffnWidth, width]), linear("up", [ffnWidth, width])),
       down: linear("down", [width, ffnWidth]),
     }),
-    gate: stored.tensor(gateName, gateShape, {
-      from: ({ read, shape }) => read([1, width]).reshape(shape),
-    }),
+    gate: stored.tensor(layer.name("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), [1, width]),
   };
   return stored.block(
     weights,
     ({ routed, shared, gate }): Block =>
       (x, chunk) =>
-        routed(x, chunk).add(shared(x, chunk).mul(x.linear(gate.reshape([1, width])).sigmoid())),
+        routed(x, chunk).add(shared(x, chunk).mul(x.linear(gate).sigmoid())),
   );
 }

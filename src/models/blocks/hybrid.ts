@@ -25,6 +25,12 @@ export function attentionByType(
   });
 }
 
+/** Keeps `convert` from writing a hybrid in which every layer has attention, since llama.cpp aborts on one. */
+export function needsRecurrenceInGguf({ config }: Decoder, attends: readonly boolean[]): void {
+  if (config.isGguf || attends.includes(false)) return;
+  config.fixedInGguf("layer_types", "attention in every layer", "some layers without it");
+}
+
 /**
  * The heads, and whether each layer has attention. GGUF marks one that has not by giving it no key-value heads.
  * @param attendsInFolder What config.json says of each layer.

@@ -48,6 +48,7 @@ function readStepLimits(config: Config): MambaSettings["stepLimits"] {
     Array.isArray(list) && list.length === 2 && list.every((bound) => typeof decoded(bound) === "number");
   const given = config.transformers.read<unknown[]>(key, unbounded, "a list of two numbers", isPair).map(decoded);
   const [min, max] = config.fixedInGguf(key, given as number[], unbounded);
+  config.check(min <= max, `"${key}" runs from ${min} down to ${max}`);
   return min <= 0 && max === Number.POSITIVE_INFINITY ? undefined : { min, max };
 }
 

@@ -125,7 +125,9 @@ export class CheckpointTensors {
       const fix = "use the model's unquantised weights, and ask for the type q8_0 or q4_0";
       throw new GgmlError("UNSUPPORTED", `tensor "${name}" is stored as ${dtype}, not as floats; ${fix}`);
     }
-    if (String(found.shape) !== String(shape)) {
+    // ggml has no rank, so llama.cpp's quantiser drops a tensor's leading axes of 1.
+    const spell = (extents: readonly number[]): string => String(extents).replace(this.#isGguf ? /^(1,)+/ : "", "");
+    if (spell(found.shape) !== spell(shape)) {
       const shapes = `has shape [${found.shape.join(", ")}], but the model's config calls for [${shape.join(", ")}]`;
       throw new GgmlError("SHAPE", `tensor "${name}" ${shapes}; do the config and the weights belong together?`);
     }

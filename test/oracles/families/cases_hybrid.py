@@ -7,6 +7,8 @@ from case import SIZES, Case
 LINEAR, FULL = "linear_attention", "full_attention"
 # Slow decays, so that a token is still felt far away and a lost state shows.
 SLOW_DECAY = {r"A_log": (-4.0, 0.5), r"dt_bias": (-2.0, 1.0)}
+# Rows of these lengths can be quantised.
+WHOLE_BLOCKS = dict(hidden_size=64, num_attention_heads=4)
 NO_MTP = {"0.3.38": ["--no-mtp"], "0.3.23": []}
 
 
@@ -26,7 +28,7 @@ def qwen35(model_type="qwen3_5_text", **settings):
 
 
 def qwen35_moe(**settings):
-    experts = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=24, shared_expert_intermediate_size=56)
+    experts = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=96)
     config = qwen35("qwen3_5_moe_text", **experts, **settings)
     del config["intermediate_size"]
     return config
@@ -74,7 +76,7 @@ def lfm2(model_type="lfm2", **settings):
 
 
 def lfm2_moe(**settings):
-    experts = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=24, num_dense_layers=1)
+    experts = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=32, num_dense_layers=1)
     return lfm2("lfm2_moe", **experts, **settings)
 
 
@@ -121,7 +123,7 @@ def granite_case(config, **options):
     return Case(config, ranges=SLOW_DECAY, edit_for_converter=old_layer_types, **options)
 
 
-GRANITE_EXPERTS = dict(num_local_experts=7, num_experts_per_tok=3, intermediate_size=20)
+GRANITE_EXPERTS = dict(num_local_experts=7, num_experts_per_tok=3, intermediate_size=32)
 GRANITE_ROPE = dict(position_embedding_type="rope", rope_parameters=dict(rope_type="default", rope_theta=700.0))
 # In llama.cpp, these sections would leave some pairs of a text token unrotated.
 UNEVEN_SECTIONS = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, mrope_section=[6, 2, 2])
@@ -148,7 +150,7 @@ CASES = {
         qwen35(linear_value_head_dim=14, attention_bias=True, rms_norm_eps=1e-3),
         refused="attention_bias|linear_value_head_dim",
     ),
-    "qwen35-moe": qwen_case(qwen35_moe()),
+    "qwen35-moe": qwen_case(qwen35_moe(**WHOLE_BLOCKS)),
     "qwen35-moe-multimodal": qwen_case(
         with_vision("qwen3_5_moe", qwen35_moe(full_attention_interval=2)),
         auto_class="AutoModelForImageTextToText",
@@ -162,7 +164,7 @@ CASES = {
         edit=as_first_lfm2,
     ),
     "lfm2-biases": Case(lfm2(conv_bias=True, head_dim=10, block_multiple_of=8), refused="conv_bias|head_dim"),
-    "lfm2-moe": Case(lfm2_moe()),
+    "lfm2-moe": Case(lfm2_moe(**WHOLE_BLOCKS, conv_L_cache=5, intermediate_size=96)),
     "lfm2-moe-scaled": Case(
         lfm2_moe(use_expert_bias=False, norm_topk_prob=False, routed_scaling_factor=1.5),
         refused="norm_topk_prob|routed_scaling_factor",
@@ -172,7 +174,10 @@ CASES = {
     "granite4": granite_case(granite4()),
     "granite4-moe": granite_case(
         granite4(
-            **GRANITE_EXPERTS,
+            **GRANITE_EXPERTS | WHOLE_BLOCKS,
+            shared_intermediate_size=96,
+            mamba_n_heads=16,
+            mamba_d_state=4,
             layer_types=[LINEAR, LINEAR, FULL],
             mamba_n_groups=1,
             position_embedding_type="nope",
