@@ -131,7 +131,8 @@ describe.each(FAMILIES.filter((name) => /^(qwen35|lfm2|granite4)-moe$/.test(name
     const [tokens, library] = [promptOf(family(name)), llamaLibrary("conda-forge") as string];
     const bound = 1.25 * errorOf(inLlamaCpp(library, theirs, tokens));
     expect(errorOf(inLlamaCpp(library, ours, tokens))).toBeLessThan(bound);
-    await using model = await loadModel(devices[0], theirs);
+    // That build multiplies a prompt with BLAS, in f32, so it too rounds only the weights.
+    await using model = await loadModel(devices[0], theirs, { type: "f32" });
     expect(errorOf(await model.createSession().feed(tokens, { logits: "all" }))).toBeLessThan(bound);
   });
 });

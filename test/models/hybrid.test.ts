@@ -53,10 +53,6 @@ test.each<[string, string, unknown]>([
   await expect(convertedKeys(name, { [key]: value })).rejects.toEqual(failure("UNSUPPORTED", new RegExp(`"${key}"`)));
 });
 
-test.each(["qwen35-irregular", "lfm2-published"])("%s is not converted without a recurrent layer", (name) =>
-  expect(convertedKeys(name, { num_hidden_layers: 1 })).rejects.toEqual(failure("UNSUPPORTED", /"layer_types"/)),
-);
-
 test("Qwen 3.5's layers follow from their interval, if their types are not listed", async () => {
   const keys = await convertedKeys("qwen35", { layer_types: null, full_attention_interval: 3 });
   expect(keys["qwen35.attention.recurrent_layers"]).toEqual([true, true, false]);

@@ -40,10 +40,13 @@ test.each(["llama-tied", "qwen2", "qwen3", "gpt2"])("no op of %s in q4_0 leaves 
   expect(await backendsUsed(await loadModel(device, fixture(name), { type: "q4_0" }), [1, 8, 128])).toEqual(["webgpu"]);
 });
 
-test.each(["gemma4-per-layer", "ministral3", "phi4-mini"])("%s gives transformers' logits", async (name) => {
-  await using model = await loadModel(device, familyFolder(name), { type: "f32" });
-  await expectTransformersLogits(model, family(name));
-});
+test.each(["gemma4-per-layer", "granite4", "lfm2", "ministral3", "phi4-mini", "qwen35-moe"])(
+  "%s gives transformers' logits",
+  async (name) => {
+    await using model = await loadModel(device, familyFolder(name), { type: "f32" });
+    await expectTransformersLogits(model, family(name));
+  },
+);
 
 test("every kind of state is right with some layers on the CPU, and a cache that both sides share", async () => {
   const { delta, narrow, convolution, mamba } = LAYERS;

@@ -1,7 +1,8 @@
 // Granite: Llama with four multipliers. Granite MoE has experts in place of the MLP, and perhaps a shared MLP beside them.
 // In Granite 4, most layers mix tokens by Mamba-2, and the attention of the others may have no RoPE.
 import { type Checkpoint, type FromFolder, type Stored, stored } from "../architecture.js";
-import { attentionByType, readHybridHeads } from "../blocks/hybrid.js";
+import { readLayerTypes } from "../blocks/decoder.js";
+import { needsBothKindsInGguf, readHybridHeads } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
@@ -22,7 +23,7 @@ import { mamba2, readMamba } from "../blocks/mamba.js";
 const DEFAULTS = { vocabularySize: 32_000, contextLength: 2048, layers: 32, width: 4096 };
 const DEFAULT_EXPERTS = { experts: 8, used: 2 };
 const DEFAULT_FFN_WIDTH = 11_008;
-/** `mamba` and `attention` are the names in the published checkpoints. */
+/** Whether each type has attention. `mamba` and `attention` are the names in the published checkpoints. */
 const LAYER_TYPES = { linear_attention: false, mamba: false, full_attention: true, attention: true };
 
 type FeedForward = (layer: LayerScope) => Stored<Block>;
@@ -42,10 +43,11 @@ export function graniteMoe(checkpoint: Checkpoint): Promise<DecoderNetwork> {
 
 export function graniteHybrid(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   const decoder = readDecoder(checkpoint, { defaults: DEFAULTS });
-  const attends = attentionByType(decoder, LAYER_TYPES) ?? new Array(decoder.layers).fill(false);
+  const attends = readLayerTypes(decoder, LAYER_TYPES) ?? new Array(decoder.layers).fill(false);
   const positions = decoder.config.transformers.choice("position_embedding_type", ["rope", "nope"], "nope");
-  // Without Mamba layers, a model with experts is written as Granite MoE, which llama.cpp always runs with RoPE.
-  if (!attends.includes(false) && readExperts(decoder, DEFAULT_EXPERTS).experts > 0) {
+  if (attends.includes(false)) needsBothKindsInGguf(decoder, attends);
+  else if (readExperts(decoder, DEFAULT_EXPERTS).experts > 0) {
+    // This is written as Granite MoE, which llama.cpp always runs with RoPE.
     decoder.config.fixedInGguf("position_embedding_type", positions, "rope");
   }
   return load(decoder, readFeedForward(decoder, 1024), attends, positions === "rope");

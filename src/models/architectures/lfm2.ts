@@ -1,7 +1,8 @@
 // LFM2. Most layers mix tokens by a short gated convolution, and the others by attention. LFM2-MoE has a mixture of
 // experts in place of the MLP in all but its first few layers.
 import { type Checkpoint, type Config, type Stored, stored } from "../architecture.js";
-import { attentionByType, causalConvolution, needsRecurrenceInGguf, readHybridHeads } from "../blocks/hybrid.js";
+import { readLayerTypes } from "../blocks/decoder.js";
+import { causalConvolution, needsBothKindsInGguf, readHybridHeads } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
@@ -74,10 +75,9 @@ function load(decoder: Decoder, feedForward: (layer: LayerScope) => Stored<Block
   const json = config.transformers;
   const every = [...new Array(layers).keys()];
   const listed = json.integers("full_attn_idxs", every);
-  const byType =
-    attentionByType(decoder, { conv: false, full_attention: true }) ?? every.map((i) => listed.includes(i));
+  const byType = readLayerTypes(decoder, { conv: false, full_attention: true }) ?? every.map((i) => listed.includes(i));
   const { attends, ...heads } = readHybridHeads(decoder, byType, { heads: 32, kvHeads: 8 });
-  needsRecurrenceInGguf(decoder, attends);
+  needsBothKindsInGguf(decoder, attends);
   config.fixedInGguf("head_dim", heads.headSize, width / heads.heads);
   const rotary = readRotary(decoder, { ...decoder, ...heads, defaultBase: 1e6 });
   const size = config.count(["conv_L_cache", "shortconv.l_cache"], { transformers: 3 });

@@ -2,8 +2,9 @@
 // models have a mixture of experts in place of the MLP.
 import { type Checkpoint, type Stored, type StoredLinear, stored } from "../architecture.js";
 import { qkvProjection } from "../blocks/attention.js";
+import { readLayerTypes } from "../blocks/decoder.js";
 import { gatedDeltaNet, readDeltaNet } from "../blocks/delta-net.js";
-import { attentionByType, needsRecurrenceInGguf } from "../blocks/hybrid.js";
+import { needsBothKindsInGguf } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
@@ -84,9 +85,9 @@ function readRecurrentLayers(decoder: Decoder): readonly boolean[] {
   if (ggufShapes) return perLayer((i) => ggufShapes.has(`blk.${i}.ssm_a`));
   const interval = config.transformers.count("full_attention_interval", 4);
   const attends =
-    attentionByType(decoder, { linear_attention: false, full_attention: true }) ??
+    readLayerTypes(decoder, { linear_attention: false, full_attention: true }) ??
     perLayer((i) => (i + 1) % interval === 0);
-  needsRecurrenceInGguf(decoder, attends);
+  needsBothKindsInGguf(decoder, attends);
   const isRecurrent = attends.map((has) => !has);
   // Before 1.0, llama.cpp reads only the interval.
   const first = attends.includes(true) ? attends.indexOf(true) : layers;

@@ -1,6 +1,7 @@
 // The frame of a decoder: its common settings, the names of a layer's weights, and the stack of layers between the token
 // embedding and the output layer.
-import { layerNorm, rmsNorm, type Tensor } from "../../index.js";
+import { show } from "../../base/values.js";
+import { GgmlError, layerNorm, rmsNorm, type Tensor } from "../../index.js";
 import {
   type Checkpoint,
   type Chunk,
@@ -107,6 +108,22 @@ export function readVocabularySize({ config, ggufShapes }: Checkpoint, fallback?
 
 function readContextLength(config: Config, fallback: number | undefined): number {
   return config.count(["max_position_embeddings", "context_length"], { transformers: fallback });
+}
+
+/**
+ * What each layer's type in config.json stands for, or undefined if it has no `layer_types`.
+ * @param meanings By the names of the types that the architecture has.
+ */
+export function readLayerTypes<T>({ config, layers }: Decoder, meanings: Readonly<Record<string, T>>): T[] | undefined {
+  const json = config.transformers;
+  if (!json.has("layer_types")) return undefined;
+  const types = json.texts("layer_types");
+  config.check(types.length === layers, `"layer_types" has ${types.length} items, for ${layers} layers`);
+  return types.map((type) => {
+    if (Object.hasOwn(meanings, type)) return meanings[type];
+    const reason = `${config.label} has ${show(type)} in "layer_types", which is not supported`;
+    throw new GgmlError("UNSUPPORTED", `${reason}; the known values are ${Object.keys(meanings).map(show).join(", ")}`);
+  });
 }
 
 export function layerScope(decoder: Decoder, index: number): LayerScope {

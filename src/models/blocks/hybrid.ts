@@ -1,34 +1,14 @@
 // What the models share in which only some layers have attention: the settings that tell which, and the short causal
 // convolution of the other layers.
-import { show } from "../../base/values.js";
-import { GgmlError, type Tensor } from "../../index.js";
+import type { Tensor } from "../../index.js";
 import { type Chunk, type FolderTensor, type Stored, stored } from "../architecture.js";
 import { type Heads, readHeads } from "./attention.js";
 import type { Decoder, LayerScope } from "./decoder.js";
 
-/**
- * Whether each layer has attention, by `layer_types` in config.json. Undefined without that key.
- * @param types The names of the types, and whether each has attention.
- */
-export function attentionByType(
-  { config, layers }: Decoder,
-  types: Readonly<Record<string, boolean>>,
-): readonly boolean[] | undefined {
-  const json = config.transformers;
-  if (!json.has("layer_types")) return undefined;
-  const given = json.texts("layer_types");
-  json.check(given.length >= layers, `"layer_types" names ${given.length} layers, but there are ${layers}`);
-  return given.slice(0, layers).map((type) => {
-    if (Object.hasOwn(types, type)) return types[type];
-    const problem = `${json.label} has ${show(type)} in "layer_types", which is not supported`;
-    throw new GgmlError("UNSUPPORTED", `${problem}; the known values are ${Object.keys(types).map(show).join(", ")}`);
-  });
-}
-
-/** Keeps `convert` from writing a hybrid in which every layer has attention, since llama.cpp aborts on one. */
-export function needsRecurrenceInGguf({ config }: Decoder, attends: readonly boolean[]): void {
-  if (config.isGguf || attends.includes(false)) return;
-  config.fixedInGguf("layer_types", "attention in every layer", "some layers without it");
+/** Keeps `convert` from writing a hybrid whose layers are all of one kind, since llama.cpp aborts on one. */
+export function needsBothKindsInGguf({ config }: Decoder, attends: readonly boolean[]): void {
+  if (new Set(attends).size > 1) return;
+  config.fixedInGguf("layer_types", "one kind of layer", "layers with attention and without");
 }
 
 /**

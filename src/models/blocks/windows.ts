@@ -1,7 +1,5 @@
 // Sliding windows in both formats: their size, and which layers have one.
-import { show } from "../../base/values.js";
-import { GgmlError } from "../../index.js";
-import type { Decoder } from "./decoder.js";
+import { type Decoder, readLayerTypes } from "./decoder.js";
 
 const PATTERN = "attention.sliding_window_pattern";
 
@@ -46,19 +44,12 @@ function slidingInGguf({ config, layers }: Decoder, { ggufPeriod = 0 }: WindowOp
   return pattern.map((each, layer) => (isList ? Boolean(each) : slidesInPeriod(layer, Number(each))));
 }
 
-function slidingInFolder({ config, layers }: Decoder, options: WindowOptions): boolean[] {
+function slidingInFolder(decoder: Decoder, options: WindowOptions): readonly boolean[] {
+  const { config, layers } = decoder;
   const { slides = (): boolean => true, ggufPeriod = 0, isListInGguf } = options;
-  const json = config.transformers;
-  const kinds = ["full_attention", "sliding_attention"];
-  const implied = Array.from({ length: layers }, (_, layer) => kinds[Number(slides(layer))]);
-  const types = json.texts("layer_types", implied);
-  config.check(types.length === layers, `"layer_types" has ${types.length} items, for ${layers} layers`);
-  const other = types.find((type) => !kinds.includes(type));
-  if (other !== undefined) {
-    const reason = `${config.label} has ${show(other)} in "layer_types", which is not supported`;
-    throw new GgmlError("UNSUPPORTED", `${reason}; the known values are ${kinds.map(show).join(", ")}`);
-  }
-  const sliding = types.map((type) => type === "sliding_attention");
+  const sliding =
+    readLayerTypes(decoder, { full_attention: false, sliding_attention: true }) ??
+    Array.from({ length: layers }, (_, layer) => slides(layer));
 
   // Older versions of llama.cpp take only a period.
   const fits = (period: number): boolean => sliding.every((each, layer) => each === slidesInPeriod(layer, period));

@@ -164,6 +164,7 @@ CASES = {
         edit=as_first_lfm2,
     ),
     "lfm2-biases": Case(lfm2(conv_bias=True, head_dim=10, block_multiple_of=8), refused="conv_bias|head_dim"),
+    "lfm2-attention": Case(lfm2(layer_types=None, block_multiple_of=8), refused="layer_types"),
     "lfm2-moe": Case(lfm2_moe(**WHOLE_BLOCKS, conv_L_cache=5, intermediate_size=96)),
     "lfm2-moe-scaled": Case(
         lfm2_moe(use_expert_bias=False, norm_topk_prob=False, routed_scaling_factor=1.5),
