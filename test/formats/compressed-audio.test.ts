@@ -69,6 +69,12 @@ test("joined files of two rates, and chained Ogg streams, are refused", async ()
   await expectError(joined("vorbis.ogg", "vorbis.ogg"), "UNSUPPORTED", /chain.*ffmpeg/);
 });
 
+test("a FLAC file whose header has another rate than its frames is refused", async () => {
+  const bytes = bytesOf("stereo.flac");
+  bytes[18] ^= 2;
+  await expectError(openRecording(bytes), "FORMAT", /differ in sample rate/);
+});
+
 test("only a decoder's module can be registered", () => {
   expect(() => registerAudioDecoder({})).toThrow(/expected the module of mpg123-decoder/);
 });

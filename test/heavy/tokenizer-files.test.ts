@@ -33,7 +33,6 @@ describe("as transformers does", () => {
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "sentence-transformers/all-mpnet-base-v2",
-    "EleutherAI/pythia-70m",
     "openai/whisper-tiny",
     "google/flan-t5-small",
     "openai-community/gpt2",

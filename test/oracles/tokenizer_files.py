@@ -173,8 +173,14 @@ CASES = {
         f"Llama's class, overruled for {kind}": case(LLAMA2, LLAMA, config_json={"model_type": kind, "rope_scaling": None, "rope_parameters": None})
         for kind in ["mistral", "phi3"]
     },
-    "GPT-NeoX's class": case(LLAMA3, {**FRAME, "tokenizer_class": "GPTNeoXTokenizer"}, {"pre_tokenizer": {**BYTES, "use_regex": True}}),
-    "MPNet's class": case(BERT, {"tokenizer_class": "MPNetTokenizer", "do_lower_case": False}),
+    "GPT-NeoX's class": case(
+        LLAMA3,
+        {**FRAME, "tokenizer_class": "GPTNeoXTokenizer", "unk_token": "<pad>", "pad_token": "<pad>"},
+        {"pre_tokenizer": {**BYTES, "use_regex": True}},
+    ),
+    "MPNet's class": case(
+        BERT, {"tokenizer_class": "MPNetTokenizer", "do_lower_case": False, "bos_token": "[CLS]", "eos_token": "[SEP]"}
+    ),
     "tokenizer.model alone": without_json(LLAMA2, **PIECES),
     "tokenizer.model in Llama's class": without_json(LLAMA2, LLAMA, **PIECES),
     "tokenizer.model with add_bos_token": without_json(

@@ -10,6 +10,9 @@ const STREAMINFO_BYTES = 34;
 const MAX_HEADER_BYTES = 16;
 /** 65,535 samples of 32 bits in 8 channels, stored verbatim, and a margin. */
 const MAX_FRAME_BYTES = 2 ** 21 + 2 ** 16;
+/** By their codes in a frame's header, where 0 leaves them to STREAMINFO. */
+const SAMPLE_RATES = [0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000];
+const BIT_DEPTHS = [0, 8, 12, 0, 16, 20, 24, 32];
 const SCAN_BYTES = 2 ** 14;
 
 /** The number of samples in the frame whose header is at `at`, or 0 if no valid header is. */
@@ -82,7 +85,16 @@ export async function flacStream(
   const fields = viewOf(streamInfo).getBigUint64(10);
   const [sampleRate, bits, declared] = [fields >> 44n, ((fields >> 36n) & 31n) + 1n, fields % 2n ** 36n].map(Number);
   let length = 0;
-  for await (const frame of packets()) length += blockSize(frame, 0);
+  for await (const frame of packets()) {
+    // STREAMINFO has no checksum, but frames repeat the usual rates and depths.
+    if (
+      (SAMPLE_RATES[frame[2] & 15] || sampleRate) !== sampleRate ||
+      (BIT_DEPTHS[(frame[3] >> 1) & 7] || bits) !== bits
+    ) {
+      throw damaged(source, "its frames and its STREAMINFO differ in sample rate or depth");
+    }
+    length += blockSize(frame, 0);
+  }
   // An encoder that writes to a pipe declares 0.
   if (declared !== 0 && declared !== length) {
     const reason = `it has ${length} of its ${declared} samples; download or copy it again`;

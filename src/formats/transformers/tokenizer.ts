@@ -249,6 +249,7 @@ function classSettings(
   const withSpace = (step: JsonObject): JsonObject =>
     step.type === "ByteLevel" ? { ...step, add_prefix_space: addsSpace } : step;
   const preTokenizers = base.preTokenizers.map(withSpace);
+  if (name === "GPTNeoX") return { preTokenizers, normalizers: [{ type: "NFC" }] };
   if (name !== "Roberta") return { preTokenizers };
   const trimming = addsSpace ? "but for a prefix space" : "spaces";
   return { preTokenizers, trimming: config.flag("trim_offsets", true) ? trimming : "none" };
