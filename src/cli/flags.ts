@@ -33,7 +33,7 @@ export function addGenerationFlags(command: Command): Command {
     .option("-c, --context <tokens>", "room for all of the text (default: the model's, up to 2048)", wholeNumber)
     .option(
       "--cache-type <type>",
-      "f32, f16 or q8_0 for the KV cache (default: f16, or f32 if the model is)",
+      "f32, f16 or q8_0 for the KV cache (default: f16; f32 for an f32 model or an unquantised GPT-NeoX)",
       lowerCase,
     )
     .option("--stop <text>", "stop before this text; may be repeated", repeated)

@@ -98,6 +98,21 @@ describe.each(FAMILIES)("%s", async (name) => {
 
   test("matches transformers from our GGUF", async () => check(devices[0], await ours()));
 
+  // Logits do not show the order of Q's and K's rows in a layer without RoPE, but an adapter depends on it.
+  for (const version of recorded.converters) {
+    test(`has the matrices of converter ${version}, so that one adapter fits both files`, async () => {
+      await using own = await openGguf(await ours());
+      await using other = await openGguf(theirs(version));
+      const names = new Set(other.tensors.filter(({ dtype }) => dtype === "f32").map((tensor) => tensor.name));
+      const matrices = own.tensors.filter((tensor) => tensor.shape.length > 1 && names.has(tensor.name));
+      expect(matrices.length).toBeGreaterThan(0);
+      for (const { name: matrix } of matrices) {
+        const [a, b] = await Promise.all([own, other].map(async (file) => (await file.read(matrix)).data));
+        expect(largestDifference(a as Float32Array, b as Float32Array), matrix).toBeLessThan(1e-5);
+      }
+    });
+  }
+
   // 1.0 takes minutes to build, so it joins in only where the benchmark has built it.
   for (const build of recorded.llamaCpp.filter((each) => each !== "1.0" || llamaLibrary(each))) {
     test(`gives transformers' logits in llama.cpp (${build}), from our GGUF`, async (context) => {

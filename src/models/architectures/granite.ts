@@ -70,11 +70,11 @@ function load(
     const value = config.number([key, gguf], { transformers: 1, gguf: 0 });
     return config.isGguf ? value || none : config.fixedInGguf(key, value, value || none);
   };
+  const rotary = readRotary(decoder, { ...decoder, ...heads, interleavesInGguf: true, hasFactorsInGguf: true });
   const attention = {
     ...heads,
-    rotary: hasRope
-      ? readRotary(decoder, { ...decoder, ...heads, interleavesInGguf: true, hasFactorsInGguf: true })
-      : undefined,
+    // GGUF files reorder the rows of Q and K even without RoPE, and so do their adapters.
+    rotary: hasRope ? rotary : { ggufRow: rotary.ggufRow },
     bias: config.transformers.flag("attention_bias", false),
     scale: multiplier("attention_multiplier", "attention.scale", heads.headSize ** -0.5),
   };
