@@ -52,6 +52,7 @@ function inLlamaCpp(library: string, path: string, tokens: readonly number[], si
 const UNLIKE_LLAMA_CPP: Record<string, RegExp> = {
   "bert-embedder": /dense layers/,
   "distilbert-classifier": /tanh where the model's head has relu/,
+  "distilbert-reranker": /does not apply the default prompt/,
   "mpnet-classifier": /no MPNet/,
   "mpnet-embedder": /no MPNet/,
   "nomic-bert-classifier": /no classifier for nomic-bert/,

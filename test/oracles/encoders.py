@@ -128,7 +128,8 @@ NOMIC = dict(rope_parameters=dict(rope_type="default", rope_theta=300.0), layer_
 DECODER = dict(num_key_value_heads=2, head_dim=16, pad_token_id=0)
 IDENTITY = dict(sbert_ce_default_activation_function="torch.nn.modules.linear.Identity")
 
-# An embedder's modules are its pooling, and then (outputs, bias, activation) for each Dense.
+# An embedder's modules are its pooling, and then (outputs, bias, activation) for each Dense. A reranker with
+# modules is saved by CrossEncoder.
 CASES = {
     "bert-embedder": case("embed", "bert", "bert", modules=["cls", (24, True, "Tanh"), (8, False, "GELU")], hidden_act="relu"),
     "bert-reranker": case("rerank", "bert", "bert", edit=lambda config: {**config, **IDENTITY}, num_labels=1),
@@ -136,6 +137,7 @@ CASES = {
     "bert-tagger": case("tag", "bert", "bert", **TAGS),
     "distilbert-embedder": case("embed", "distilbert", "bert", converts=True, modules=["mean"]),
     "distilbert-classifier": case("classify", "distilbert", "bert", converts=True, **MOODS),
+    "distilbert-reranker": case("rerank", "distilbert", "bert", modules=True, num_labels=1),
     "distilbert-tagger": case("tag", "distilbert", "bert", activation="relu", **TAGS),
     "roberta-embedder": case("embed", "roberta", "roberta", converts=True, modules=["mean"], type_vocab_size=1),
     "roberta-classifier": case(
@@ -226,13 +228,19 @@ def results(job, source, texts, pairs):
 def save_model(case, tokenizer, folder):
     import torch
     import transformers as t
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import CrossEncoder, SentenceTransformer, models
 
     config = t.AutoConfig.for_model(**json.loads(json.dumps(without(case.config, "id2label"))), vocab_size=len(tokenizer))
     config.update({key: case.config[key] for key in ["id2label"] if key in case.config})
     auto = {"embed": t.AutoModel, "tag": t.AutoModelForTokenClassification}.get(case.job, t.AutoModelForSequenceClassification)
     auto.from_config(config).save_pretrained(folder, **case.saving)
     tokenizer.save_pretrained(folder)
+    if case.job == "rerank" and case.modules:
+        settings = dict(activation_fn=torch.nn.Identity(), max_length=100, prompts=PROMPTS, default_prompt_name="query")
+        CrossEncoder(str(folder), **settings).save(str(folder), create_model_card=False)
+        # The tokenizers' files are shared, so the limit goes where older versions kept it.
+        path = folder / "sentence_bert_config.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), "max_seq_length": 100}))
     if case.job != "embed":
         return
     steps, width = [models.Transformer(str(folder)), models.Pooling(32, pooling_mode=case.modules[0])], 32
