@@ -288,7 +288,7 @@ export class TokenClassifier {
       if (typeof text !== "string") refuseArgument(label, "a string", text);
       const length = truncate || stride !== undefined ? 0 : tokenizer.encodeWithin(text, limit)?.length;
       if (length === undefined || length > limit) throw encoder.tooLong(label, length, "pass a stride or truncate");
-      return windowsOf(tokenizer, text, room, stride);
+      return windowsOf(tokenizer, text, room, checked);
     });
     const all = windows.flat();
     const sequences = await mapInTurns(all, signal, ({ ids }) => encoder.sequenceOf(ids, "a text"));

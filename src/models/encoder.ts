@@ -139,12 +139,12 @@ export class Encoder {
 export async function mapInTurns<Item, Result>(
   items: readonly Item[],
   signal: AbortSignal | undefined,
-  transform: (item: Item, index: number) => Result,
+  transform: (item: Item, index: number) => Result | Promise<Result>,
 ): Promise<Result[]> {
   const results: Result[] = [];
   for (const [index, item] of [...items].entries()) {
     await pause(signal);
-    results.push(transform(item, index));
+    results.push(await transform(item, index));
   }
   return results;
 }

@@ -1,5 +1,6 @@
 // From a text to windows of tokens, and from the tokens' scores to entities, as in transformers' token-classification
 // pipeline.
+import { pause } from "../base/pause.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
 
 /**
@@ -38,8 +39,14 @@ export interface TokenWindow {
  * @internal Windows of `room` tokens that overlap by `stride`. Without a stride there is one, and the rest of the text is
  * cut off.
  */
-export function windowsOf(tokenizer: Tokenizer, text: string, room: number, stride?: number): TokenWindow[] {
-  const { prefix, tokens, suffix } = tokenizer.align(text, stride === undefined ? room : undefined);
+export async function windowsOf(
+  tokenizer: Tokenizer,
+  text: string,
+  room: number,
+  { stride, signal }: { readonly stride?: number; readonly signal?: AbortSignal },
+): Promise<TokenWindow[]> {
+  const { prefix, tokens, suffix } =
+    stride === undefined ? tokenizer.align(text, room) : await tokenizer.alignLong(text, signal);
   const { marksSubwords, unknownToken } = tokenizer.wordMarks;
   const placed = tokens.map(({ id, start, end, word }, i) => ({
     start,
@@ -54,6 +61,7 @@ export function windowsOf(tokenizer: Tokenizer, text: string, room: number, stri
     end = Math.min(start + room, tokens.length);
     const ids = [...prefix, ...tokens.slice(start, end).map(({ id }) => id), ...suffix];
     windows.push({ text, ids, first: prefix.length, tokens: placed.slice(start, end) });
+    await pause(signal);
   }
   return windows;
 }

@@ -10,13 +10,14 @@ import {
   loadReranker,
   loadTextClassifier,
   loadTokenClassifier,
+  loadTokenizer,
   registerArchitecture,
   stored,
   type TextBatch,
 } from "ggml-ts/models";
 import { afterAll, describe, expect, test } from "vitest";
 import { ENCODERS, encoderCase, encoderFolder, expectRecorded, INPUTS, LOADERS } from "./encoders.js";
-import { failure, largestDifference, temporaryFolder } from "./support.js";
+import { failure, fixture, largestDifference, temporaryFolder } from "./support.js";
 
 const device = await openDevice();
 afterAll(() => device.dispose());
@@ -164,6 +165,20 @@ test("a token classifier can give every token, counts texts, and checks its argu
     await expect(model.classify(TOO_LONG, options as never)).rejects.toEqual(failure("ARGUMENT", message));
   }
 });
+
+test.each(["bert", "roberta", "xlm-roberta"])(
+  "%s places a long text's tokens alike, whole or in turns",
+  async (name) => {
+    const tokenizer = await loadTokenizer(fixture(`../encoders/tokenizers/${name}`));
+    const text = texts.join(" ").repeat(12);
+    expect(text.length).toBeGreaterThan(12_000);
+    const places = ({ tokens }: ReturnType<typeof tokenizer.align>) =>
+      tokens.map(({ id, start, end }) => [id, start, end]);
+    const [whole, inTurns] = [tokenizer.align(text), await tokenizer.alignLong(text, undefined)];
+    expect(places(inTurns)).toEqual(places(whole));
+    if (name === "bert") expect(inTurns).toEqual(whole);
+  },
+);
 
 test("a registered architecture declares its own head, which is converted with its labels", async () => {
   async function lookup(checkpoint: Checkpoint) {

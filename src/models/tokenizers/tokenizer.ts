@@ -137,6 +137,20 @@ export class Tokenizer {
     };
   }
 
+  /** @internal As `align` of a whole text, but it leaves the event loop running. */
+  async alignLong(text: string, signal: AbortSignal | undefined): Promise<ReturnType<Tokenizer["align"]>> {
+    const tokens: AlignedToken[] = [];
+    for (const { start, end, repeated } of chunksOf(text, (part) => this.encode(part, { addSpecial: false }))) {
+      const own = this.align(text.slice(start, end)).tokens.slice(repeated);
+      const words = (tokens.at(-1)?.word ?? -1) + 1 - (own[0]?.word ?? 0);
+      for (const token of own) {
+        tokens.push({ id: token.id, start: token.start + start, end: token.end + start, word: token.word + words });
+      }
+      await pause(signal);
+    }
+    return { prefix: this.#vocabulary.prefixTokens, tokens, suffix: this.#vocabulary.suffixTokens };
+  }
+
   /** @internal What tells where an aligned text's words start. */
   get wordMarks(): Pick<Vocabulary, "marksSubwords" | "unknownToken"> {
     return this.#vocabulary;
@@ -212,7 +226,9 @@ export class Tokenizer {
     const { prefixTokens, suffixTokens } = this.#vocabulary;
     const tokens: number[] = [];
     await pause(signal);
-    for (const chunk of encodeInChunks(text, (part) => this.encode(part, { addSpecial: false, parseSpecial }))) {
+    const encode = (part: string): number[] => this.encode(part, { addSpecial: false, parseSpecial });
+    for (const { start, end, repeated } of chunksOf(text, encode)) {
+      const chunk = encode(text.slice(start, end)).slice(repeated);
       for (const token of tokens.length === 0 ? withPrefix(prefixTokens, chunk) : chunk) tokens.push(token);
       if (tokens.length >= enough) break;
       await pause(signal);
@@ -257,8 +273,14 @@ const CHUNK_LENGTH = 4096;
 /** How much text on each side of a cut is assumed to decide the tokens there. */
 const OVERLAP = 128;
 
-/** Yields the tokens of `encode(text)` a chunk at a time. It cuts only at a word's end that is also a token's end. */
-function* encodeInChunks(text: string, encode: (text: string) => number[]): Generator<number[], void> {
+/**
+ * Yields parts of a text whose tokens, but for the first `repeated` of each, are together those of `encode(text)`. It cuts
+ * only at a word's end that is also a token's end.
+ */
+function* chunksOf(
+  text: string,
+  encode: (text: string) => number[],
+): Generator<{ start: number; end: number; repeated: number }, void> {
   // Within a word or a run of spaces or digits, the tokens can depend on where it began, however long ago.
   const wordEnds = /[\p{L}\p{M}\p{N}](?=[\s\p{P}])/gu;
   // Each chunk is encoded after the end of the last, whose tokens are dropped, because a text's start may gain a space.
@@ -270,11 +292,11 @@ function* encodeInChunks(text: string, encode: (text: string) => number[]): Gene
     if (!/[\s\p{P}]/u.test(context)) continue;
     const [before, across] = [encode(context), encode(text.slice(cut - OVERLAP, cut + OVERLAP))];
     if (before.some((token, i) => token !== across[i])) continue;
-    yield encode(text.slice(start, cut)).slice(repeated);
+    yield { start, end: cut, repeated };
     [start, repeated] = [cut - OVERLAP, before.length];
     wordEnds.lastIndex = cut + CHUNK_LENGTH;
   }
-  yield encode(text.slice(start)).slice(repeated);
+  yield { start, end: text.length, repeated };
 }
 
 /** @internal Drops a byte order mark, and makes every line end `\n`. */
