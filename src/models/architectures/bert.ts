@@ -10,7 +10,6 @@ import {
   stored,
   type TextBatch,
 } from "../architecture.js";
-import { readVocabularySize } from "../blocks/decoder.js";
 import {
   ACTIVATIONS,
   attendInBatch,
@@ -19,13 +18,14 @@ import {
   encoderArchitecture,
   headLinear,
   inSequence,
-  needed,
+  neededTokens,
   readActivation,
-  runLayers,
-  storedNorm,
+  readVocabularySize,
+  runEncoderLayers,
+  storedLayerNorm,
   type TextHead,
   typeRows,
-} from "../blocks/encoder.js";
+} from "../blocks/index.js";
 
 /** BERT's conventions in a folder, which each relative changes in part. */
 const BERT = {
@@ -150,7 +150,7 @@ function declare(checkpoint: Checkpoint, family: typeof BERT): EncoderDeclaratio
   const buckets = family.hasRelativeBias ? rowsOf("attn_rel_b.weight", "relative_attention_num_buckets", BUCKETS) : 0;
   config.check(!family.hasRelativeBias || buckets >= BUCKETS, `it has ${buckets} buckets, but MPNet uses ${BUCKETS}`);
 
-  const norm = (name: Name): Stored<Linear> => storedNorm(name, width, { eps, bias: true });
+  const norm = (name: Name): Stored<Linear> => storedLayerNorm(name, width, { eps, bias: true });
   const embedding = (module: string, gguf: string): Name => [`${prefix}embeddings.${module}`, gguf];
   const weights = {
     words: stored.vocabulary(embedding("word_embeddings", "token_embd"), [vocabularySize, width]),
@@ -195,10 +195,10 @@ function declare(checkpoint: Checkpoint, family: typeof BERT): EncoderDeclaratio
     const embedded = words.getRows(batch.tokens).add(positions.weight.slice(0, 0, length));
     const bias = relative && relativeBias(relative.weight, length);
     const steps = layers.map(({ qkv, out, attentionNorm, up, down, mlpNorm }) => (x: Tensor, own: TextBatch) => {
-      x = attentionNorm(needed(x, own).add(out(attendInBatch(qkv(x), own, { heads, bias }))));
+      x = attentionNorm(neededTokens(x, own).add(out(attendInBatch(qkv(x), own, { heads, bias }))));
       return mlpNorm(x.add(down(activation(up(x)))));
     });
-    return runLayers(steps, norm(types ? embedded.add(typeRows(types.weight, batch)) : embedded), batch);
+    return runEncoderLayers(steps, norm(types ? embedded.add(typeRows(types.weight, batch)) : embedded), batch);
   });
 
   function textHead(labels: number): TextHead {

@@ -1,7 +1,6 @@
 // ModernBERT: a pre-norm encoder with RoPE and GeGLU, in which most layers attend within a window.
 import { rope, type Tensor } from "../../index.js";
 import { type Config, type Linear, type Name, type Stored, stored, type TextBatch } from "../architecture.js";
-import { readVocabularySize } from "../blocks/decoder.js";
 import {
   ACTIVATIONS,
   attendInBatch,
@@ -11,12 +10,13 @@ import {
   encoderArchitecture,
   headLinear,
   inSequence,
-  needed,
+  neededTokens,
   readActivation,
-  runLayers,
-  storedNorm,
+  readVocabularySize,
+  runEncoderLayers,
+  storedLayerNorm,
   type TextHead,
-} from "../blocks/encoder.js";
+} from "../blocks/index.js";
 
 const PATTERN = "attention.sliding_window_pattern";
 /** Indexed by llama.cpp's pooling type. */
@@ -51,7 +51,7 @@ export const modernBert = encoderArchitecture((checkpoint): EncoderDeclaration =
     if (bias) config.unlikeLlamaCpp("has no biases in ModernBERT, and will not load the file");
     return bias;
   }
-  const norm = (name: Name): Stored<Linear> => storedNorm(name, width, { eps, bias: hasBias("norm_bias", name) });
+  const norm = (name: Name): Stored<Linear> => storedLayerNorm(name, width, { eps, bias: hasBias("norm_bias", name) });
 
   function layer(i: number): Stored<EncoderLayer> {
     const name = (module: string, gguf: string): Name => [`model.layers.${i}.${module}`, `blk.${i}.${gguf}`];
@@ -70,7 +70,7 @@ export const modernBert = encoderArchitecture((checkpoint): EncoderDeclaration =
     const base = window === undefined ? globalBase : localBase;
     const rotate = (x: Tensor, positions: Tensor): Tensor => rope(x, positions.unsqueeze(-1), { base });
     return stored.block(weights, ({ attentionNorm, qkv, out, mlpNorm, gateUp, down }) => (x, batch) => {
-      x = needed(x, batch).add(out(attendInBatch(qkv(attentionNorm(x)), batch, { heads, rotate, window })));
+      x = neededTokens(x, batch).add(out(attendInBatch(qkv(attentionNorm(x)), batch, { heads, rotate, window })));
       const [gate, up] = gateUp(mlpNorm(x)).split(ffnWidth, -1);
       return x.add(down(activation(gate).mul(up)));
     });
@@ -85,7 +85,7 @@ export const modernBert = encoderArchitecture((checkpoint): EncoderDeclaration =
     },
     ({ words, firstNorm, stack, lastNorm }) =>
       (batch: TextBatch): Tensor =>
-        lastNorm(runLayers(stack, firstNorm(words.getRows(batch.tokens)), batch)),
+        lastNorm(runEncoderLayers(stack, firstNorm(words.getRows(batch.tokens)), batch)),
   );
 
   function head(labels: number): Stored<Linear> {

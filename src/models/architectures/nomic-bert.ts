@@ -2,7 +2,6 @@
 // settings and tensors are read beside those that transformers later gave them.
 import type { Tensor } from "../../index.js";
 import { type FromFolder, type Linear, type Name, type Stored, stored, type TextBatch } from "../architecture.js";
-import { readVocabularySize } from "../blocks/decoder.js";
 import {
   ACTIVATIONS,
   attendInBatch,
@@ -12,14 +11,15 @@ import {
   encoderArchitecture,
   headLinear,
   inSequence,
-  needed,
+  neededTokens,
   readActivation,
-  runLayers,
-  storedNorm,
+  readRotary,
+  readVocabularySize,
+  runEncoderLayers,
+  storedLayerNorm,
   type TextHead,
   typeRows,
-} from "../blocks/encoder.js";
-import { readRotary } from "../blocks/rope.js";
+} from "../blocks/index.js";
 
 const PREFIX = "nomic_bert.";
 
@@ -87,7 +87,7 @@ export const nomicBert = encoderArchitecture((checkpoint): EncoderDeclaration =>
   if (heads * headSize !== width)
     config.unlikeLlamaCpp("needs the heads to add up to the width, and will not load the file");
 
-  const norm = (name: Name): Stored<Linear> => storedNorm(name, width, { eps, bias: true, from });
+  const norm = (name: Name): Stored<Linear> => storedLayerNorm(name, width, { eps, bias: true, from });
   function layer(i: number): Stored<EncoderLayer> {
     const name = (module: string, gguf: string): Name => [`${PREFIX}encoder.layers.${i}.${module}`, `blk.${i}.${gguf}`];
     const weights = {
@@ -104,7 +104,7 @@ export const nomicBert = encoderArchitecture((checkpoint): EncoderDeclaration =>
     };
     return stored.block(weights, ({ qkv, rotateAt, out, attentionNorm, gateUp, down, mlpNorm }) => (x, batch) => {
       const rotate = (qk: Tensor, positions: Tensor): Tensor => rotateAt(qk, { positions });
-      x = attentionNorm(needed(x, batch).add(out(attendInBatch(qkv(x), batch, { heads, rotate }))));
+      x = attentionNorm(neededTokens(x, batch).add(out(attendInBatch(qkv(x), batch, { heads, rotate }))));
       const [gate, up] = gateUp(x).split(ffnWidth, -1);
       return mlpNorm(x.add(down(activation(gate).mul(up))));
     });
@@ -119,7 +119,7 @@ export const nomicBert = encoderArchitecture((checkpoint): EncoderDeclaration =>
     },
     ({ words, table, firstNorm, stack }) =>
       (batch: TextBatch): Tensor =>
-        runLayers(stack, firstNorm(words.getRows(batch.tokens).add(typeRows(table.weight, batch))), batch),
+        runEncoderLayers(stack, firstNorm(words.getRows(batch.tokens).add(typeRows(table.weight, batch))), batch),
   );
 
   function tokenHead(labels: number): Stored<Linear> {

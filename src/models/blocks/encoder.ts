@@ -30,7 +30,7 @@ export const ACTIVATIONS = {
   tanh: (x: Tensor): Tensor => x.tanh(),
 };
 
-type ActivationName = keyof typeof ACTIVATIONS;
+export type ActivationName = keyof typeof ACTIVATIONS;
 
 /** @param inLlamaCpp Those that llama.cpp computes for this architecture. The first is the default. */
 export function readActivation(config: Config, key: string, inLlamaCpp: readonly ActivationName[]): Activation {
@@ -47,7 +47,8 @@ export function checkEncoderAttention(config: Config, width: number, heads: numb
   config.inGguf({ "attention.key_length": headSize, "attention.value_length": headSize });
 }
 
-export function storedNorm(
+/** Layer norm over the last axis. */
+export function storedLayerNorm(
   name: Name,
   width: number,
   { eps, ...options }: { readonly eps: number; readonly bias: boolean; readonly from?: FromFolder },
@@ -68,20 +69,21 @@ export function headLinear(
   });
 }
 
+/** Applies each step to the result of the last. With no steps, it is the identity. */
 export function inSequence(steps: readonly Stored<Linear>[]): Stored<Linear> {
   return stored.block(steps, (loaded) => (x) => loaded.reduce((y, step) => step(y), x));
 }
 
-/** Maps `[texts, tokens, width]` to its `needed` tokens. */
+/** Maps `[texts, tokens, width]` to its `neededTokens`. */
 export type EncoderLayer = (x: Tensor, batch: TextBatch) => Tensor;
 
 /** Of the tokens on axis 1, those whose states are wanted. */
-export function needed(x: Tensor, { firstOnly }: TextBatch): Tensor {
+export function neededTokens(x: Tensor, { firstOnly }: TextBatch): Tensor {
   return firstOnly ? x.slice(1, 0, 1) : x;
 }
 
 /** Every layer but the last computes all tokens. */
-export function runLayers(layers: readonly EncoderLayer[], x: Tensor, batch: TextBatch): Tensor {
+export function runEncoderLayers(layers: readonly EncoderLayer[], x: Tensor, batch: TextBatch): Tensor {
   return layers.reduce((y, layer, i) => layer(y, i < layers.length - 1 ? { ...batch, firstOnly: false } : batch), x);
 }
 
@@ -94,14 +96,14 @@ export interface BatchAttentionOptions {
   readonly bias?: Tensor;
 }
 
-/** Q, K and V side by side, `[texts, tokens, 3 * size]`, give the `needed` tokens of `[texts, tokens, size]`. */
+/** Q, K and V side by side, `[texts, tokens, 3 * size]`, give the `neededTokens` of `[texts, tokens, size]`. */
 export function attendInBatch(qkv: Tensor, batch: TextBatch, options: BatchAttentionOptions): Tensor {
   const { heads, rotate, window, bias } = options;
   const [texts, length] = qkv.shape;
   const [qk, values] = qkv.reshape([texts, length, 3 * heads, -1]).split([2 * heads, heads], 2);
   const [queries, keys] = (rotate?.(qk, arange(length)) ?? qk).split(heads, 2);
-  const [q, k, v] = [needed(queries, batch), keys, values].map((x) => x.transpose(1, 2));
-  const mask = bias && needed(bias, batch);
+  const [q, k, v] = [neededTokens(queries, batch), keys, values].map((x) => x.transpose(1, 2));
+  const mask = bias && neededTokens(bias, batch);
   return attention(q, k, v, { length: batch.lengths, window, mask }).transpose(1, 2).flatten(2);
 }
 
@@ -110,7 +112,7 @@ export function typeRows(table: Tensor, { types }: TextBatch): Tensor {
   return types && table.shape[0] > 1 ? table.getRows(types) : table.select(0, 0);
 }
 
-/** `[texts, tokens, width]` gives `[texts, width]`. Padding takes no part, and nor do the first `skipped` tokens. */
+/** @internal `[texts, tokens, width]` gives `[texts, width]`. Padding takes no part, and nor do the first `skipped` tokens. */
 export function pool(
   hidden: Tensor,
   lengths: Tensor,

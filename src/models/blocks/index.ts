@@ -17,7 +17,26 @@ export {
   type StackOptions,
 } from "./decoder.js";
 export { type DecoderEmbedderOptions, decoderEmbedder } from "./decoder-embedder.js";
-export { readLabels } from "./encoder.js";
+export {
+  ACTIVATIONS,
+  type ActivationName,
+  attendInBatch,
+  type BatchAttentionOptions,
+  checkEncoderAttention,
+  type EncoderArchitecture,
+  type EncoderDeclaration,
+  type EncoderLayer,
+  encoderArchitecture,
+  headLinear,
+  inSequence,
+  neededTokens,
+  readActivation,
+  readLabels,
+  runEncoderLayers,
+  storedLayerNorm,
+  type TextHead,
+  typeRows,
+} from "./encoder.js";
 export {
   type ExpertCounts,
   type ExpertProjection,
