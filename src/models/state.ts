@@ -5,7 +5,7 @@
 // replays the tokens after it. Snapshots are copy-on-write: a part is saved only when a run is about to lose it.
 import { throwIfAborted } from "../base/errors.js";
 import { GgmlError, type Variable } from "../index.js";
-import { storedBytes } from "../tensor-files.js";
+import { storedBytes, type TensorInfo } from "../tensor-files.js";
 import { type LayerState, ringRows } from "./chunk.js";
 import { type ChunkObserver, type FeedRequest, type Forward, feedInChunks } from "./forward.js";
 import { type LayerCache, layerCaches } from "./language-network.js";
@@ -15,7 +15,8 @@ import { staysOnCpu } from "./weights/load.js";
 export type CacheType = "f32" | "f16" | "q8_0";
 
 const Q8_0_BLOCK_SIZE = 32;
-const MAX_SNAPSHOTS = 4;
+/** Between the fewest and the most, a session keeps as many as fit in this share of the weights' bytes, or in `bytes`. */
+const SNAPSHOTS = { fewest: 2, most: 4, share: 0.1, bytes: 2 ** 25 };
 
 interface VariableSpec {
   readonly dtype: CacheType;
@@ -53,6 +54,8 @@ interface LossyPart {
   readonly reach: number;
   /** The least length that it can go back to now. */
   earliest: number;
+  /** The buffers of a dropped snapshot, for the next. The garbage collector would free them too late. */
+  spare?: readonly Uint8Array[];
 }
 
 function lossyParts(states: readonly LayerState[], layers: readonly LayerCache[], contextLength: number): LossyPart[] {
@@ -76,6 +79,15 @@ function lossyParts(states: readonly LayerState[], layers: readonly LayerCache[]
 }
 
 const zeroBytes = ({ dtype, shape }: Variable): Uint8Array => new Uint8Array(storedBytes({ name: "", dtype, shape }));
+
+function snapshotLimit({ weights }: LoadedModel, parts: readonly LossyPart[]): number {
+  const bytesOf = (tensors: readonly Omit<TensorInfo, "name">[]): number =>
+    tensors.reduce((sum, { dtype, shape }) => sum + storedBytes({ name: "", dtype, shape }), 0);
+  const { fewest, most, share, bytes } = SNAPSHOTS;
+  const budget = Math.max(bytes, share * bytesOf(weights.flatMap(({ tensors }) => tensors)));
+  const fitting = Math.floor(budget / bytesOf(parts.flatMap(({ variables }) => variables)));
+  return Math.max(fewest, Math.min(most, fitting));
+}
 
 interface Snapshot {
   readonly length: number;
@@ -152,6 +164,7 @@ export class SequenceState {
   async dispose(): Promise<void> {
     this.#open.delete(this);
     this.#snapshots = [];
+    for (const part of this.#parts ?? []) part.spare = undefined;
     await Promise.all(this.#variables.map((variable) => variable.dispose()));
   }
 
@@ -225,9 +238,12 @@ export class SequenceState {
     const snapshots = this.#snapshots;
     if (snapshots.at(-1)?.length === length) return;
     snapshots.push({ length, saved: new Map() });
-    if (snapshots.length <= MAX_SNAPSHOTS) return;
+    if (snapshots.length <= snapshotLimit(this.#loaded, this.#parts)) return;
     const gaps = snapshots.slice(0, -2).map((each, i) => each.length - (snapshots[i - 1]?.length ?? 0));
-    snapshots.splice(gaps.indexOf(Math.min(...gaps)), 1);
+    const [dropped] = snapshots.splice(gaps.indexOf(Math.min(...gaps)), 1);
+    for (const [part, { contents }] of dropped.saved) {
+      if (!snapshots.some(({ saved }) => saved.get(part)?.contents === contents)) part.spare = contents;
+    }
   }
 
   /** Saves what snapshots would lose to a run that writes the positions below `end`, and counts that as lost. */
@@ -239,7 +255,8 @@ export class SequenceState {
         ({ length, saved }) => length <= this.#length && length < end - reach && !saved.has(part),
       );
       if (losing.length > 0) {
-        const contents = variables.map((variable) => zeroBytes(variable));
+        const contents = part.spare ?? variables.map((variable) => zeroBytes(variable));
+        part.spare = undefined;
         await Promise.all(variables.map((variable, i) => variable.readBytes(contents[i])));
         for (const { saved } of losing) saved.set(part, { contents, earliest });
       }
