@@ -106,7 +106,8 @@ export async function classifyTokens(
   signal: AbortSignal,
 ): Promise<void> {
   const { aggregation, stride, truncate } = flags;
-  const inputs = await readInputs(flags, signal);
+  // An entity's offsets index its line, so the indentation stays.
+  const inputs = await readInputs(flags, signal, (line) => line.trimEnd());
   const model = await load(flags, signal, (options) => loadTokenClassifier(device, source, options));
   if (!truncate && stride === undefined) {
     checkLengths(model.encoder, inputs, (text) => ({ text }), "add --stride or --truncate");
@@ -155,12 +156,16 @@ function jsonLine(result: unknown): string {
   return JSON.stringify(result, (key, value) => (key === "score" ? Number(f32Text(Math.fround(value))) : value));
 }
 
-async function readInputs({ prompt = [], file }: TextFlags, signal: AbortSignal): Promise<Input[]> {
+async function readInputs(
+  { prompt = [], file }: TextFlags,
+  signal: AbortSignal,
+  trim = (line: string): string => line.trim(),
+): Promise<Input[]> {
   const lines = file === undefined ? [] : (await readTextFile(file, signal)).split("\n");
   const label = file && labelOfPath(file);
   const inputs = [
     ...prompt.map((text, i) => ({ origin: `prompt ${i + 1}`, text })),
-    ...lines.map((line, i) => ({ origin: `line ${i + 1} of ${label}`, text: line.trim() })).filter(({ text }) => text),
+    ...lines.map((line, i) => ({ origin: `line ${i + 1} of ${label}`, text: trim(line) })).filter(({ text }) => text),
   ];
   if (inputs.length > 0) return inputs;
   throw new GgmlError("ARGUMENT", label ? `${label} has no text` : "give a text with -p, or a file of them with -f");

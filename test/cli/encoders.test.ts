@@ -85,3 +85,13 @@ test("classify prints a pair's labels, and classify-tokens a text's entities", a
   ]);
   expect(wrong).toMatchObject({ status: 1, stderr: expect.stringMatching(/ggml-ts classify-tokens/) });
 });
+
+test("classify-tokens counts a line's indentation in its offsets", async () => {
+  const [text, file] = [INPUTS.texts[0], join(temporaryFolder(), "lines.txt")];
+  writeFileSync(file, ` \t\r\n \t ${text} \r\n`);
+  const { stdout } = await command(["classify-tokens", encoderFolder("bert-tagger"), "-f", file]);
+  const [found] = encoderCase("bert-tagger").expected.simple;
+  expect(linesOf(stdout)).toMatchObject([
+    found.map(([label, start, end]) => ({ label, start: start + 3, end: end + 3 })),
+  ]);
+});
