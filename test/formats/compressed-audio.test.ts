@@ -54,6 +54,11 @@ describe.each(Object.entries(files))("%s", (name, { samples, ...expected }) => {
   });
 });
 
+test("an Ogg file of whole pages that lacks its last is refused, with a way to read it", async () => {
+  const bytes = bytesOf("vorbis.ogg");
+  await expectError(samplesOf(bytes.subarray(0, bytes.lastIndexOf("OggS"))), "FORMAT", /truncated.*stopped.*ffmpeg/);
+});
+
 test("a read far back in a long recording gives the samples that it gave at first", async () => {
   // Over 2^22 samples, which is more than is kept.
   const recording = await openRecording(Buffer.concat(Array(950).fill(bytesOf("untagged.mp3"))));

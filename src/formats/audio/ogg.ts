@@ -36,6 +36,11 @@ const OPUS_SAMPLE_RATE = 48000;
 async function* pages(reader: BufferedReader, start: number): AsyncGenerator<Page, void> {
   const { source } = reader;
   for (let at = start; ; ) {
+    // A recorder that is stopped leaves whole pages, and never marks one as the last.
+    if (at === source.size) {
+      const reason = `no Ogg page ends its stream; if it is a recording that was stopped, ${CONVERT_HINT}`;
+      throw new GgmlError("FORMAT", `${source.label} may be truncated: ${reason}`);
+    }
     const take = (length: number): Promise<Uint8Array> => {
       if (at + length > source.size) throw truncated(source, "its next Ogg page", at + length);
       return reader.at(at, length);
