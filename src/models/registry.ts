@@ -78,7 +78,8 @@ export async function builderFor<T extends Task>(
   const uses = tasksOf(name, isGguf).map((other) => TASK_USAGE[other]);
   const problem = uses.length > 0 ? `can only ${uses.join(" or ")}` : "is not known; add it with registerArchitecture";
   const known = knownNames(isGguf, task).map(show).join(", ");
-  throw new GgmlError("UNSUPPORTED", `the architecture ${show(name)} ${problem}. The ${task} models are ${known}`);
+  const kind = task.replace("Classification", " classification");
+  throw new GgmlError("UNSUPPORTED", `the architecture ${show(name)} ${problem}. The ${kind} models are ${known}`);
 }
 
 /** @internal A language model's `general.architecture`, by which an adapter names it. */
