@@ -286,7 +286,7 @@ export class TokenClassifier {
     const windows = await mapInTurns(texts, signal, (text, i) => {
       const label = `the text at index ${i}`;
       if (typeof text !== "string") refuseArgument(label, "a string", text);
-      const length = truncate || stride !== undefined ? 0 : tokenizer.encodeWithin(text, limit)?.length;
+      const length = truncate || stride !== undefined ? 0 : tokenizer.encodeWithin(text, limit, true)?.length;
       if (length === undefined || length > limit) throw encoder.tooLong(label, length, "pass a stride or truncate");
       return windowsOf(tokenizer, text, room, checked);
     });

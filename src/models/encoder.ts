@@ -83,7 +83,7 @@ export class Encoder {
       if (isTruncated && !truncate) throw this.tooLong(label, undefined, fix);
       return { ...this.sequenceOf(tokens, label), types: Int32Array.from(types) };
     }
-    const tokens = truncate ? tokenizer.encodeTruncated(first, limit) : tokenizer.encodeWithin(first, limit);
+    const tokens = truncate ? tokenizer.encodeTruncated(first, limit) : tokenizer.encodeWithin(first, limit, true);
     if (tokens === undefined || tokens.length > limit) throw this.tooLong(label, tokens?.length, fix);
     return this.sequenceOf(tokens, label);
   }

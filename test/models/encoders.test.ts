@@ -94,6 +94,12 @@ describe("an embedder", () => {
     await expect(loadEmbeddingModel(device, folder)).rejects.toEqual(failure("NOT_FOUND", /3_Dense\/model.safe/));
   });
 
+  test.each([false, true])("gives a text that starts with [CLS] another, with truncate %s", async (truncate) => {
+    await using model = await loadEmbeddingModel(device, encoderFolder("bert-embedder"), { prefix: "" });
+    const [written, plain] = await model.embed(["[CLS] cat", "cat"], { truncate });
+    expect(largestDifference(written, plain)).toBeGreaterThan(1e-3);
+  });
+
   test("lists its prompts, and refuses any other name", async () => {
     await using model = await loadEmbeddingModel(device, encoderFolder("bert-embedder"), { prefix: "unused " });
     expect(model).toMatchObject({ dimensions: 8, prompts: { query: "the query: ", document: "a document: " } });

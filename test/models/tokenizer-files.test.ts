@@ -45,6 +45,9 @@ test.each(cases.map((each) => [each.name, each] as const))("%s gives transformer
     const once = (ids: number[]): number[] => (ids[0] === start && ids[1] === start ? ids.slice(1) : ids);
     const actual = texts.map((text) => `${JSON.stringify(text)} ${tokenizer.encode(text)}`);
     expect(actual, source).toEqual(texts.map((text, i) => `${JSON.stringify(text)} ${once(each.ids[i])}`));
+    // An encoder's text does get the second.
+    const framed = texts.map((text) => [tokenizer.encodeWithin(text, 999, true), tokenizer.encodeTruncated(text, 999)]);
+    expect(framed, source).toEqual(each.ids.map((ids) => [ids, ids]));
     expect(tokenizer.encodeTruncated(texts[1].repeat(200), 8), source).toEqual(each.truncated);
     const aligned = texts.map((text) => tokenizer.align(text).tokens.map(({ id }) => id));
     expect(aligned, source).toEqual(texts.map((text) => tokenizer.encode(text, { addSpecial: false })));

@@ -64,12 +64,15 @@ export class Tokenizer {
     return addSpecial ? this.#addSpecial(tokens) : tokens;
   }
 
-  /** @internal As `encode`, but gives up early, with undefined, on a text that is far past `limit` tokens. */
-  encodeWithin(text: string, limit: number): number[] | undefined {
-    if (isShort(text, limit)) return this.encode(text);
-    if (this.#cannotFit(text, limit)) return undefined;
-    const { tokens, isWhole } = this.#encodePart(text, limit, false);
-    return isWhole ? this.#addSpecial(tokens) : undefined;
+  /**
+   * @internal As `encode`, but gives up early, with undefined, on a text that is far past `limit` tokens.
+   * @param repeatsBos Adds BOS even to a text that begins with its own, as transformers does.
+   */
+  encodeWithin(text: string, limit: number, repeatsBos = false): number[] | undefined {
+    const short = isShort(text, limit);
+    if (!short && this.#cannotFit(text, limit)) return undefined;
+    const { tokens, isWhole } = this.#encodePart(text, short ? Number.POSITIVE_INFINITY : limit, false);
+    return isWhole ? this.#addSpecial(tokens, repeatsBos) : undefined;
   }
 
   /** @internal Whether a text is far past `limit` tokens. A short text gives false, without being encoded. */
@@ -77,12 +80,10 @@ export class Tokenizer {
     return !isShort(text, limit) && this.encodeWithin(text, limit) === undefined;
   }
 
-  /** @internal At most `limit` tokens, prefix and suffix included. It encodes little more than it keeps. */
+  /** @internal transformers' ids, cut to `limit` with the prefix and suffix. It encodes little more than it keeps. */
   encodeTruncated(text: string, limit: number): number[] {
     const { prefixTokens, suffixTokens, truncatesLeft = false } = this.#vocabulary;
-    const body = withPrefix(prefixTokens, this.#encodePart(text, limit, truncatesLeft).tokens).slice(
-      prefixTokens.length,
-    );
+    const body = this.#encodePart(text, limit, truncatesLeft).tokens;
     const room = Math.max(0, limit - prefixTokens.length - suffixTokens.length);
     const kept = truncatesLeft ? body.slice(Math.max(0, body.length - room)) : body.slice(0, room);
     return [...prefixTokens, ...kept, ...suffixTokens].slice(0, limit);
@@ -173,8 +174,9 @@ export class Tokenizer {
     }
   }
 
-  #addSpecial(tokens: number[]): number[] {
-    return withPrefix(this.#vocabulary.prefixTokens, tokens).concat(this.#vocabulary.suffixTokens);
+  #addSpecial(tokens: number[], repeatsBos = false): number[] {
+    const { prefixTokens, suffixTokens } = this.#vocabulary;
+    return (repeatsBos ? prefixTokens.concat(tokens) : withPrefix(prefixTokens, tokens)).concat(suffixTokens);
   }
 
   /**
