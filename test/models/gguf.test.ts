@@ -78,7 +78,7 @@ test.each([
   [{ "llama.embedding_length": undefined }, "FORMAT", /lacks "llama.embedding_length"/],
   [{ "llama.rope.scaling.type": "longrope" }, "UNSUPPORTED", /"longrope" for "llama.rope.scaling.type"/],
   [{ "llama.rope.dimension_count": 4 }, "UNSUPPORTED", /4 for "llama.rope.dimension_count"/],
-  [{ "llama.expert_count": 8 }, "UNSUPPORTED", /8 for "llama.expert_count"/],
+  [{ "llama.expert_count": 8 }, "FORMAT", /lacks "llama.expert_used_count"/],
   [{ "llama.block_count": 1 }, "UNSUPPORTED", /"blk\.1\..*does not use/],
   [{ "llama.block_count": 3 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
   [{ "llama.block_count": 4096 }, "NOT_FOUND", /"blk.2.attn_norm.weight"/],
