@@ -121,13 +121,8 @@ export async function declaredKeys(
     checkGgufFeatures(config, name, network.contextLength ?? Number.POSITIVE_INFINITY);
   } catch (cause) {
     if (!(cause instanceof GgmlError)) throw cause;
-    throw new GgmlError(
-      "UNSUPPORTED",
-      `the architecture ${quote(name)} would not load its own GGUF file: ${cause.message}`,
-      {
-        cause,
-      },
-    );
+    const problem = `the architecture ${quote(name)} would not load its own GGUF file: ${cause.message}`;
+    throw new GgmlError("UNSUPPORTED", cause.code === "FORMAT" ? `${problem}; ${advice}` : problem, { cause });
   }
 
   const keys: MetadataKeys = {};

@@ -89,7 +89,7 @@ export interface LanguageNetwork {
    * in either direction, is computed anew.
    */
   readonly recomputesPast?: number;
-  /** @internal Whether an f16 KV cache would show in the logits. It is then f32 by default, unless the weights are quantised. */
+  /** Whether an f16 KV cache would show in the logits. It is then f32 by default, unless the weights are quantised. */
   readonly prefersF32Cache?: boolean;
   /** `[rows, vocabularySize]`, for the rows that the last layer needed. */
   logits(chunk: Chunk): Tensor;

@@ -1,4 +1,4 @@
-import { copyFileSync } from "node:fs";
+import { copyFileSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import ts from "typescript";
 import { expect, test } from "vitest";
@@ -10,7 +10,23 @@ const entries = ["index", "gguf", "train/index", "models/index", "models/blocks/
   join(project, `node_modules/ggml-ts/dist/${name}.d.ts`),
 );
 copyFileSync(join(ROOT, "test/api/programs/usage.mts"), usage);
-const program = ts.createProgram([usage, ...entries], {
+
+// The manual invites users to copy a built-in family, so none may rest on what the declarations leave out.
+const families = join(ROOT, "src/models/architectures");
+const copies = readdirSync(families)
+  .filter((name) => name !== "index.ts")
+  .map((name) => {
+    const copy = join(project, name.replace(/ts$/, "mts"));
+    const text = readFileSync(join(families, name), "utf8")
+      .replace('"../../index.js"', '"ggml-ts"')
+      .replace('"../architecture.js"', '"ggml-ts/models"')
+      .replace('"../blocks/index.js"', '"ggml-ts/blocks"')
+      .replaceAll('.js";', '.mjs";');
+    writeFileSync(copy, text);
+    return copy;
+  });
+
+const program = ts.createProgram([usage, ...copies, ...entries], {
   strict: true,
   target: ts.ScriptTarget.ES2022,
   module: ts.ModuleKind.NodeNext,
@@ -19,7 +35,7 @@ const program = ts.createProgram([usage, ...entries], {
   skipDefaultLibCheck: true,
 });
 
-test("typical use type-checks, misuse does not, and the declarations are sound", () => {
+test("typical use and copies of the families type-check, misuse does not, and the declarations are sound", () => {
   const problems = ts
     .getPreEmitDiagnostics(program)
     .map(({ file, messageText }) => `${file?.fileName}: ${ts.flattenDiagnosticMessageText(messageText, " ")}`);

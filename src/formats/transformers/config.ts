@@ -213,7 +213,7 @@ export class Config {
     return this.log.read.has(this.#options.path + key) ? undefined : this.peek(key);
   }
 
-  /** @internal */
+  /** The keys that are there, null ones included. */
   keys(): string[] {
     const { prefix } = this.#options;
     return Object.keys(this.#values).flatMap((key) => (key.startsWith(prefix) ? key.slice(prefix.length) : []));

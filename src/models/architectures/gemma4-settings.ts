@@ -1,7 +1,5 @@
 // What each layer of Gemma 4 is made of. Full and sliding layers differ in their heads, and the last layers may share the
 // caches of earlier ones.
-import { show } from "../../base/values.js";
-import { GgmlError } from "../../index.js";
 import type { Config } from "../architecture.js";
 import { type Decoder, type Heads, type Rotary, readWindows } from "../blocks/index.js";
 import { PERIOD, readRotaries } from "./gemma3.js";
@@ -77,8 +75,7 @@ function headsInFolder(json: Config, layer: number, isFull: boolean, keysAreValu
   // The layers' numbers are padded with zeros.
   const own = all.section(all.keys().find((key) => Number(key) === layer) ?? String(layer));
   const other = own.keys().find((key) => key !== "head_dim" && key !== "num_key_value_heads");
-  if (other !== undefined)
-    throw new GgmlError("UNSUPPORTED", `${own.label} has ${show(other)}, which is not supported`);
+  if (other !== undefined) own.choice(other, []);
   return { headSize: own.count("head_dim", headSize), kvHeads: own.count("num_key_value_heads", kvHeads) };
 }
 

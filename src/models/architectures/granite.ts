@@ -1,8 +1,6 @@
 // Granite: Llama with four multipliers. Granite MoE has experts in place of the MLP, and perhaps a shared MLP beside them.
 // In Granite 4, most layers mix tokens by Mamba-2, and the attention of the others may have no RoPE.
 import { type Checkpoint, type FromFolder, type Stored, stored } from "../architecture.js";
-import { readLayerTypes } from "../blocks/decoder.js";
-import { needsBothKindsInGguf, readHybridHeads } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
@@ -10,15 +8,19 @@ import {
   gatedMlp,
   type LayerScope,
   loadDecoder,
+  mamba2,
   mixtureOfExperts,
+  needsBothKindsInGguf,
   preNormLayer,
   readDecoder,
   readExperts,
+  readHybridHeads,
+  readLayerTypes,
+  readMamba,
   readMlp,
   readRotary,
   selfAttention,
 } from "../blocks/index.js";
-import { mamba2, readMamba } from "../blocks/mamba.js";
 
 const DEFAULTS = { vocabularySize: 32_000, contextLength: 2048, layers: 32, width: 4096 };
 const DEFAULT_EXPERTS = { experts: 8, used: 2 };

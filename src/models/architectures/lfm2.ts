@@ -1,10 +1,9 @@
 // LFM2. Most layers mix tokens by a short gated convolution, and the others by attention. LFM2-MoE has a mixture of
 // experts in place of the MLP in all but its first few layers.
 import { type Checkpoint, type Config, type Stored, stored } from "../architecture.js";
-import { readLayerTypes } from "../blocks/decoder.js";
-import { causalConvolution, needsBothKindsInGguf, readHybridHeads } from "../blocks/hybrid.js";
 import {
   type Block,
+  causalConvolution,
   type Decoder,
   type DecoderLayer,
   type DecoderNetwork,
@@ -12,9 +11,12 @@ import {
   type LayerScope,
   loadDecoder,
   mixtureOfExperts,
+  needsBothKindsInGguf,
   preNormLayer,
   readDecoder,
   readExperts,
+  readHybridHeads,
+  readLayerTypes,
   readRotary,
   selfAttention,
 } from "../blocks/index.js";

@@ -10,10 +10,10 @@ import {
   readDecoder,
   readHeads,
   readMlp,
+  readUnscaledRope,
   readWindow,
   selfAttention,
 } from "../blocks/index.js";
-import { readUnscaled } from "../blocks/rope.js";
 
 export async function phi3(checkpoint: Checkpoint): Promise<LanguageNetwork> {
   const { config } = checkpoint;
@@ -45,7 +45,7 @@ export async function phi3(checkpoint: Checkpoint): Promise<LanguageNetwork> {
  */
 function readLongRope(decoder: Decoder, headSize: number): { rotate: Stored<Block>; recomputesPast?: number } {
   const { config, contextLength, ggufShapes } = decoder;
-  const { base, dimensions, settings } = readUnscaled(config, { headSize, contextLength, defaultFraction: 1 });
+  const { base, dimensions, settings } = readUnscaledRope(config, { headSize, contextLength, defaultFraction: 1 });
   // The first checkpoints called it "su" or "yarn".
   const types = ["default", "longrope", "su", "yarn"];
   const type = settings.choice(settings.has("rope_type") ? "rope_type" : "type", types, "default");

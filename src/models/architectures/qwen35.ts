@@ -1,25 +1,26 @@
 // Qwen 3.5. Most layers are gated delta nets, and the others have attention with a gate on its output. The larger
 // models have a mixture of experts in place of the MLP.
 import { type Checkpoint, type Stored, type StoredLinear, stored } from "../architecture.js";
-import { qkvProjection } from "../blocks/attention.js";
-import { readLayerTypes } from "../blocks/decoder.js";
-import { gatedDeltaNet, readDeltaNet } from "../blocks/delta-net.js";
-import { needsBothKindsInGguf } from "../blocks/hybrid.js";
 import {
   type Block,
   type Decoder,
   type DecoderLayer,
   type DecoderNetwork,
+  gatedDeltaNet,
   gatedMlp,
   type Heads,
   type LayerScope,
   loadDecoder,
   mixtureOfExperts,
+  needsBothKindsInGguf,
   preNormLayer,
+  qkvProjection,
   type Rotary,
   readDecoder,
+  readDeltaNet,
   readExperts,
   readHeads,
+  readLayerTypes,
   readMlp,
   readRotary,
 } from "../blocks/index.js";

@@ -89,6 +89,7 @@ export function selfAttention(layer: LayerScope, options: AttentionBlockOptions)
   return { cache: { heads: kvHeads, headSize, window: window ?? undefined }, forward };
 }
 
+/** A layer that gives Q, K and V side by side. */
 export function qkvProjection(layer: LayerScope, options: AttentionBlockOptions): Stored<Linear> {
   const { heads, kvHeads, headSize, bias } = options;
   const { width } = layer.decoder;

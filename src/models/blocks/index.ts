@@ -2,7 +2,7 @@
  * `ggml-ts/blocks`: the parts that most architectures share. Each declares its settings and weights under the names that
  * are usual in transformers and in GGUF.
  */
-export { type AttentionBlockOptions, type Heads, readHeads, selfAttention } from "./attention.js";
+export { type AttentionBlockOptions, type Heads, qkvProjection, readHeads, selfAttention } from "./attention.js";
 export {
   type Block,
   type Decoder,
@@ -13,10 +13,12 @@ export {
   loadDecoder,
   preNormLayer,
   readDecoder,
+  readLayerTypes,
   readVocabularySize,
   type StackOptions,
 } from "./decoder.js";
 export { type DecoderEmbedderOptions, decoderEmbedder } from "./decoder-embedder.js";
+export { type DeltaNetSizes, gatedDeltaNet, readDeltaNet } from "./delta-net.js";
 export {
   ACTIVATIONS,
   type ActivationName,
@@ -46,6 +48,8 @@ export {
   type Routing,
   readExperts,
 } from "./experts.js";
+export { type ConvolutionOptions, causalConvolution, needsBothKindsInGguf, readHybridHeads } from "./hybrid.js";
+export { type MambaSettings, mamba2, readMamba } from "./mamba.js";
 export { type Activation, gatedMlp, type MlpOptions, readMlp } from "./mlp.js";
-export { type Rotary, type RotaryOptions, readRotary } from "./rope.js";
+export { type Rotary, type RotaryOptions, readRotary, readUnscaledRope } from "./rope.js";
 export { readWindow, readWindows, type WindowOptions } from "./windows.js";

@@ -97,8 +97,8 @@ interface Rotation {
 /** GGUF gives the RoPE of sliding layers keys of its own, which end in `_swa`, and no scaling. */
 const isSliding = ({ layerType }: RotaryOptions): boolean => layerType === "sliding_attention";
 
-/** @internal RoPE without its scaling, and the part of config.json that describes the scaling. */
-export function readUnscaled(
+/** RoPE without its scaling, and the part of config.json that describes the scaling. */
+export function readUnscaledRope(
   config: Config,
   options: RotaryOptions,
 ): { base: number; dimensions: number; settings: Config } {
@@ -118,7 +118,7 @@ export function readUnscaled(
 function readRotation(config: Config, options: RotaryOptions): Rotation {
   const { headSize, contextLength, defaultProportion } = options;
   const json = config.transformers;
-  const { base, dimensions, settings } = readUnscaled(config, options);
+  const { base, dimensions, settings } = readUnscaledRope(config, options);
   const plain = dimensions === headSize ? { base } : { base, dimensions };
   if (config.isGguf) return { rotation: isSliding(options) ? plain : { ...plain, ...scalingInGguf(config, options) } };
   if (defaultProportion !== undefined) {
