@@ -4,7 +4,7 @@ import { openDevice } from "ggml-ts";
 import { convertToGguf, openGguf } from "ggml-ts/gguf";
 import { loadModel } from "ggml-ts/models";
 import { afterAll, expect, test } from "vitest";
-import { family, familyFolder } from "./families.js";
+import { expectTransformersLogits, family, familyFolder } from "./families.js";
 import { explainChunk, failure, temporaryFolder } from "./support.js";
 
 const device = await openDevice({ backend: "reference" });
@@ -63,6 +63,25 @@ test.each<[string, object, RegExp]>([
 ])("%s loads with %j, which llama.cpp could not follow, and so is not converted", async (name, edits, message) => {
   await (await loadModel(device, familyFolder(name, edits))).dispose();
   await expect(convert(name, edits)).rejects.toEqual(failure("UNSUPPORTED", message));
+});
+
+async function expectSameLogits(name: string, edits: object): Promise<void> {
+  await using model = await loadModel(device, familyFolder(name, edits), { type: "f32" });
+  await expectTransformersLogits(model, family(name), { length: 9, isBrief: true });
+}
+
+test("Gemma 3's rope_scaling changes only those of its rope_parameters that it names", () => {
+  const rope = { rope_parameters: { [FULL]: { rope_type: "linear", factor: 2 } }, rope_scaling: { factor: 8 } };
+  const text_config = { ...(family("gemma3-multimodal").config.text_config as object), ...rope };
+  return expectSameLogits("gemma3-multimodal", { text_config });
+});
+
+test("YaRN's factor, if null, is the ratio of the context to the original one", () => {
+  const recorded = family("ministral3").config.rope_parameters as Record<string, number>;
+  return expectSameLogits("ministral3", {
+    rope_parameters: { ...recorded, factor: null },
+    max_position_embeddings: recorded.factor * recorded.original_max_position_embeddings,
+  });
 });
 
 test("Mistral's window is 4,096 if its config is silent, and absent if it is null", async () => {

@@ -108,11 +108,16 @@ export function readUnscaledRope(
   const own =
     options.settings ?? (layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json, options));
   const older = json.section("rope_scaling");
-  const settings = layerType === "full_attention" && older.keys().length > 0 ? older : own;
-  const theta = (): number =>
-    settings.number("rope_theta", own.number("rope_theta", json.number(olderKeys?.base ?? "rope_theta", defaultBase)));
+  const settings = layerType === "full_attention" && older.keys().length > 0 ? overlaid(own, older) : own;
+  const theta = (): number => settings.number("rope_theta", json.number(olderKeys?.base ?? "rope_theta", defaultBase));
   const base = config.number([theta, isSliding(options) ? "rope.freq_base_swa" : "rope.freq_base"], 10_000);
   return { base, dimensions: readDimensions(config, settings, options), settings };
+}
+
+/** transformers lays `rope_scaling` over the full layers' `rope_parameters`, key by key. */
+function overlaid(under: Config, over: Config): Config {
+  const entries = [under, over].flatMap((each) => each.keys().map((key) => [key, each.get(key)]));
+  return new Config(over.label, Object.fromEntries(entries));
 }
 
 function readRotation(config: Config, options: RotaryOptions): Rotation {
@@ -130,11 +135,12 @@ function readRotation(config: Config, options: RotaryOptions): Rotation {
   // Dynamic NTK scaling has no effect within the context length.
   if (type === "default" || type === "dynamic") return { rotation: plain };
   if (isSliding(options)) config.fixedInGguf<string>("rope_parameters.sliding_attention.rope_type", type, "default");
-  const factor = settings.number("factor");
-  settings.check(factor > 0, "the factor must be above 0");
   // In transformers, the top-level key takes precedence.
   const key = "original_max_position_embeddings";
   const originalLength = json.count(key, settings.count(key, contextLength));
+  const isImplied = type === "yarn" && settings.isNull("factor");
+  const factor = isImplied ? contextLength / originalLength : settings.number("factor");
+  settings.check(factor > 0, "the factor must be above 0");
   if (type === "llama3") {
     if (!options.hasFactorsInGguf) config.fixedInGguf<string>("rope_type", type, "default");
     return { rotation: plain, factors: llama3Factors(settings, { base, dimensions, factor, originalLength }) };
