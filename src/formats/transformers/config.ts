@@ -16,8 +16,6 @@ export type Key<Value> = string | readonly [transformers: string | (() => Value)
 /** The value of an absent setting, in both formats or in each. A format without one requires the setting. */
 export type Fallback<Value> = Value | { readonly transformers?: Value; readonly gguf?: Value };
 
-type Scalar = string | number | boolean;
-
 /** @internal What has been read from a config, and its sections. Keys of sections are joined with dots. */
 export class ConfigLog {
   readonly read = new Set<string>();
@@ -154,7 +152,11 @@ export class Config {
   }
 
   /** Reads a setting of which only some values are implemented, and throws `UNSUPPORTED` for any other. */
-  choice<const T extends Scalar>(key: Key<NoInfer<T>>, supported: readonly T[], fallback?: Fallback<NoInfer<T>>): T {
+  choice<const T extends string | number | boolean>(
+    key: Key<NoInfer<T>>,
+    supported: readonly T[],
+    fallback?: Fallback<NoInfer<T>>,
+  ): T {
     const value = this.read<T>(key, fallback, "", () => true);
     if (supported.includes(value)) return value;
     const reason = `${this.label} has ${show(value)} for ${this.#quote(this.#nameOf(key))}, which is not supported`;
@@ -166,7 +168,9 @@ export class Config {
    * Keys of GGUF that follow from other settings. `convert` writes them, and a GGUF file with another value is refused.
    * A whole number is written as u32 unless it comes from `ggufValue`.
    */
-  inGguf(keys: Readonly<Record<string, Scalar | readonly Scalar[] | GgufEntry>>): void {
+  inGguf(
+    keys: Readonly<Record<string, string | number | boolean | readonly (string | number | boolean)[] | GgufEntry>>,
+  ): void {
     for (const [key, given] of Object.entries(keys)) {
       const entry = isRecord(given) ? (given as unknown as GgufEntry) : { value: given };
       if (!this.isGguf) this.log.ggufKeys.set(key, entry);
