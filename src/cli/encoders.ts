@@ -15,7 +15,7 @@ import {
   type Scoring,
 } from "../models/index.js";
 import { type ModelFlags, withLoadingBar } from "./load-model.js";
-import { counted, f32Text, print } from "./output.js";
+import { counted, escaped, f32Text, print } from "./output.js";
 import { readTextFile } from "./text-file.js";
 
 interface TextFlags extends Pick<ModelFlags, "type" | "gpuLayers"> {
@@ -153,7 +153,9 @@ async function printInBatches(
 
 /** Scores have the digits of f32, in which they were computed. */
 function jsonLine(result: unknown): string {
-  return JSON.stringify(result, (key, value) => (key === "score" ? Number(f32Text(Math.fround(value))) : value));
+  return escaped(
+    JSON.stringify(result, (key, value) => (key === "score" ? Number(f32Text(Math.fround(value))) : value)),
+  );
 }
 
 async function readInputs(

@@ -95,3 +95,8 @@ test("classify-tokens counts a line's indentation in its offsets", async () => {
     found.map(([label, start, end]) => ({ label, start: start + 3, end: end + 3 })),
   ]);
 });
+
+test("rerank escapes a document's control characters, which a terminal would obey", async () => {
+  const { stdout } = await command(["rerank", encoderFolder("bert-reranker"), "-q", "a", "-p", "b\u009b2J\u202e"]);
+  expect(stdout).toContain(String.raw`"document":"b\u009b2J\u202e"`);
+});
