@@ -17,8 +17,7 @@ export interface BatchOptions {
   readonly onProgress?: ((progress: { readonly texts: number; readonly totalTexts: number }) => void) | null;
 }
 
-/** @internal */
-export const BATCH_OPTIONS = ["truncate", "signal", "onProgress"] as const;
+const BATCH_OPTIONS = ["truncate", "signal", "onProgress"] as const;
 
 /** @internal */
 export interface LoadedEncoder<Network, Pipeline> extends LoadedNetwork<Network> {

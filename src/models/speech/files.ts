@@ -10,8 +10,8 @@ export type JsonFiles = Pick<ModelFolder, "has" | "json">;
 
 export const MODEL_CONFIG = "config.json";
 export const GENERATION_CONFIG = "generation_config.json";
-export const PROCESSOR = "processor_config.json";
-export const PREPROCESSOR = "preprocessor_config.json";
+const PROCESSOR = "processor_config.json";
+const PREPROCESSOR = "preprocessor_config.json";
 export const VOCABULARY = "vocab.json";
 export const ADDED_TOKENS = "added_tokens.json";
 export const TOKENIZER_CONFIG = "tokenizer_config.json";
