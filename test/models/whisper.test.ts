@@ -172,6 +172,16 @@ describe("the guards", () => {
     for (const options of [unlikely, silent]) expect((await timed(options)).text).not.toBe("");
   });
 
+  test("dither is skipped if it is probably without speech, however likely its text", async () => {
+    const textOf = (level: number, noSpeechThreshold: number) => {
+      const samples = Int16Array.from({ length: 4000 }, (_, i) => level * ((i % 3) - 1));
+      return model.transcribe({ ...long, samples }, { ...LENIENT, noSpeechThreshold });
+    };
+    expect(await textOf(3, 0)).toBe("");
+    expect(await textOf(5, 0)).not.toBe("");
+    expect(await textOf(3, 0.99)).not.toBe("");
+  });
+
   test("digital silence and an empty recording have no text", async () => {
     for (const length of [0, 1, 40_000])
       expect(await model.transcribe({ ...long, samples: new Int16Array(length) })).toBe("");

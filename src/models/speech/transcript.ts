@@ -27,8 +27,8 @@ export interface WhisperOptions {
   /** Text fails if its tokens' mean log-probability is below this. The default is -1. */
   readonly logProbThreshold?: number | null;
   /**
-   * A window is skipped if its text is below `logProbThreshold` and the probability of no speech is above this, or if
-   * its samples are all 0. The default is 0.6, and 1 skips nothing.
+   * A window is skipped if the probability of no speech is above this, and either its text is below `logProbThreshold`
+   * or its peak is below -78 dBFS. So is a window of zeros. The default is 0.6, and 1 skips nothing.
    */
   readonly noSpeechThreshold?: number | null;
   /** Seeds the sampling at temperatures above 0. The default is 0, so results repeat. */

@@ -20,6 +20,8 @@ export interface DecodeRequest {
   /** The tokens after the start token: the language and the task, if the model has them. */
   readonly instructions: readonly number[];
   readonly usesTimestamps: boolean;
+  /** Whether the window is all but silent. */
+  readonly isQuiet: boolean;
   readonly temperatures: readonly number[];
   /** Undefined for the model's own. */
   readonly compressionRatioThreshold: number | undefined;
@@ -54,6 +56,8 @@ export async function decodeWindow(parts: WhisperParts, request: DecodeRequest):
 
   let logits = await seq2seq.feed(opening, 0, signal);
   const noSpeechProbability = Math.exp(logits[noSpeech] - (await seq2seq.logSumExp(logits, signal)));
+  // Whisper writes "you" for dither, and is sure enough of it to pass the threshold on log-probability.
+  if (request.isQuiet && noSpeechProbability > request.noSpeechThreshold) return undefined;
   if (instructions.length > 0) logits = await seq2seq.feed(instructions, opening.length, signal);
 
   let decoded: DecodedWindow | undefined;

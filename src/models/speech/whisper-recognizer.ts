@@ -24,9 +24,11 @@ import { languageCode, TASKS, type Task, type WhisperFiles, whisperSettings } fr
 const TEMPERATURES = [0, 0.2, 0.4, 0.6, 0.8, 1];
 /** Text that needed a higher temperature is too poor for the next window to follow on from. */
 const MAX_CONTEXT_TEMPERATURE = 0.5;
+/** Four steps of 16-bit sound, or -78 dBFS. Dither lies below this, and speech that Whisper can make out lies above. */
+const QUIET_PEAK = 2 ** -13;
 
 /** A request, checked and with its defaults. */
-interface Job extends Omit<DecodeRequest, "context" | "instructions" | "usesTimestamps"> {
+interface Job extends Omit<DecodeRequest, "context" | "instructions" | "usesTimestamps" | "isQuiet"> {
   readonly language: string | undefined;
   readonly task: Task;
   readonly prompt: readonly number[];
@@ -185,11 +187,12 @@ export class WhisperRecognizer implements Recognizer {
       const window = await this.#read(recording, seek);
       const positions = Math.max(1, Math.floor(Math.min(window.frames, frames - seek) / this.#framesPerPosition));
       const isSilent = job.noSpeechThreshold < 1 && window.samples.every((sample) => sample === 0);
+      const isQuiet = window.samples.every((sample) => Math.abs(sample) < QUIET_PEAK);
       const hear = async (): Promise<(DecodedWindow & { path?: Int32Array }) | undefined> => {
         peak = await seq2seq.encode(window, peak, signal);
         const spoken = language ?? (await this.#rankLanguages(signal))[0][0];
         const instructions = [control.languages.get(spoken) ?? [], control.tasks.get(job.task) ?? []].flat();
-        const request = { ...job, context: context.slice(-this.#maxContext), instructions, usesTimestamps };
+        const request = { ...job, context: context.slice(-this.#maxContext), instructions, usesTimestamps, isQuiet };
         const decoded = await decodeWindow(this.parts, request);
         if (!decoded) return undefined;
         language = spoken;
