@@ -11,7 +11,7 @@ import { recode } from "../formats/tensors/recode.js";
 import { TensorTable } from "../formats/tensors/sources.js";
 import { openDevice, type Program, type Tensor } from "../index.js";
 import { openSource, WEIGHT_FILES } from "../models/files.js";
-import { type AdaptedWeight, adaptedWeights, checkAdapter, factorName } from "../models/lora/adapter.js";
+import { type AdaptedWeight, adaptedWeights, checkAdapter, factorName, updateScale } from "../models/lora/adapter.js";
 import { convertTensors } from "../quantize/convert.js";
 import { convertModel, withF16OverflowCheck } from "./model.js";
 
@@ -49,12 +49,12 @@ export async function mergeModel(
     const device = await openDevice();
     opened.push({ close: (): Promise<void> => device.dispose() });
     const update: Update = device.compile(({ weight, left, right }) => weight.add(left.matmul(right)));
-    const merge = (tensors: TensorSource, architectures: readonly string[]): TensorSource =>
-      merged(tensors, adapter, { alpha: checkAdapter(adapter, architectures), loraScale, update });
+    const merge = (tensors: TensorSource, architecture: string): TensorSource =>
+      merged(tensors, adapter, { alpha: checkAdapter(adapter, [architecture]), loraScale, update });
     if ("folder" in source) return await convertModel(model, path, writing, merge);
 
     const { metadata } = source.file;
-    const exact = merge(source.file, [String(metadata.get("general.architecture"))]);
+    const exact = merge(source.file, String(metadata.get("general.architecture")));
     const stored = new Map(source.file.tensors.map(({ name, dtype }) => [name, dtype]));
     // Rounding to the old quantised type would lose most of a small update.
     const narrowed = convertTensors(exact, ({ name, dtype }) => {
@@ -86,7 +86,7 @@ function merged(
     tensors.set(`${OUTPUT}.weight`, { ...(weightOf(OUTPUT) as LazyTensor), name: `${OUTPUT}.weight` });
   }
   for (const [layer, adapted] of layers) {
-    const scale = (loraScale * (alpha || adapted.rank)) / adapted.rank;
+    const scale = updateScale(loraScale, alpha, adapted.rank);
     const read = (): Promise<Factors> => readFactors(adapter, layer, adapted, scale);
     tensors.set(`${layer}.weight`, withUpdate(weightOf(layer) as LazyTensor, adapted.rank, read, update));
   }

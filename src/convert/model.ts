@@ -75,12 +75,12 @@ interface Contents {
   readonly isMatrix: (tensor: TensorInfo) => boolean;
 }
 
-/** @param change Gives other values for the tensors, whose model goes by these names. */
+/** @param change Gives other values for the tensors, of a model with this name in GGUF. */
 export async function convertModel(
   source: FileSource,
   output: string | URL,
   options: ConvertOptions,
-  change?: (tensors: TensorSource, architectures: readonly string[]) => TensorSource,
+  change?: (tensors: TensorSource, architecture: string) => TensorSource,
 ): Promise<void> {
   const { type, signal, onProgress, onWarning } = checkConvertOptions(options);
   const path = localPath(output);
@@ -96,7 +96,7 @@ export async function convertModel(
   try {
     const contents = await readContents(files, open, warn, signal);
     const { architecture, keys, isMatrix } = contents;
-    const tensors = change?.(contents.tensors, [architecture]) ?? contents.tensors;
+    const tensors = change?.(contents.tensors, architecture) ?? contents.tensors;
     const matrices = contents.tensors.tensors.filter(isMatrix);
     const chosen = type ?? (matrices.some(({ dtype }) => dtype === "bf16") ? "bf16" : "f16");
     const fallback = matrices.filter(({ shape }) => !hasWholeBlocks(chosen, shape));

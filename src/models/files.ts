@@ -170,7 +170,7 @@ async function folderFiles(folder: ModelFolder): Promise<Omit<ModelFiles, "mayDo
  * If the architecture gave no `ignore` list, a separate submodule, such as a pooler or a vision tower, is left out with
  * a warning. An unused tensor in a module or layer that is used is refused, and so is an unused output layer.
  */
-export function checkFolderTensors({ used, unused, hasIgnoreList, needsHead }: TensorUse, architecture: string): void {
+function checkFolderTensors({ used, unused, hasIgnoreList, needsHead }: TensorUse, architecture: string): void {
   const moduleOf = (name: string): string => name.slice(0, name.lastIndexOf(".") + 1);
   const layerOf = (name: string): string | undefined => /^(.*?\.)?\d+\./.exec(name)?.[0];
   const parts = new Set(used.flatMap((name) => [moduleOf(name), layerOf(name) ?? []].flat()));

@@ -21,6 +21,7 @@ import { ggufNameOf } from "./registry.js";
 import { SESSION_OPTIONS, Session, type SessionOptions } from "./session.js";
 import { type CacheType, layerStates, SequenceState } from "./state.js";
 import type { Tokenizer } from "./tokenizers/tokenizer.js";
+import { cacheTypeFor } from "./weights/load.js";
 
 /** A cache for the 100,000 tokens and more that some models allow would take gigabytes that few prompts need. */
 const DEFAULT_CONTEXT = 2048;
@@ -178,9 +179,7 @@ export class LanguageModel {
   }
 
   get #defaultCacheType(): "f32" | "f16" {
-    const { network, weights } = this.loaded;
-    const precise = network.prefersF32Cache ? ["f32", "f16", "bf16"] : ["f32"];
-    return weights.every(({ tensors }) => tensors.every(({ dtype }) => precise.includes(dtype))) ? "f32" : "f16";
+    return cacheTypeFor(this.loaded.weights, this.loaded.network.prefersF32Cache);
   }
 
   get #defaultContext(): number {

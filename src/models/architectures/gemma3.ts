@@ -94,7 +94,7 @@ function queryNorm(layer: LayerScope, headSize: number, gain: number): Stored<Li
 }
 
 /** A pre-norm layer that also normalises what each part adds. */
-export function sandwichLayer(layer: LayerScope, attention: DecoderLayer, mlp: Stored<Block>): DecoderLayer {
+function sandwichLayer(layer: LayerScope, attention: DecoderLayer, mlp: Stored<Block>): DecoderLayer {
   const forward = normed(attention.forward, layer.norm("post_attention_layernorm", "post_attention_norm"));
   return preNormLayer(
     layer,

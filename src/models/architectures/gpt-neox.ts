@@ -11,6 +11,7 @@ import {
   readDecoder,
   readRotary,
   selfAttention,
+  ungroupedHeadSize,
 } from "../blocks/index.js";
 
 export async function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
@@ -24,13 +25,7 @@ export async function gptNeox(checkpoint: Checkpoint): Promise<DecoderNetwork> {
   });
   const { width } = decoder;
   const heads = config.count(["num_attention_heads", "attention.head_count"], { transformers: 64 });
-  const headSize = width / heads;
-  config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
-  config.inGguf({
-    "attention.head_count_kv": heads,
-    "attention.key_length": headSize,
-    "attention.value_length": headSize,
-  });
+  const headSize = ungroupedHeadSize(config, width, heads);
   const olderKeys = { base: "rotary_emb_base", fraction: "rotary_pct" };
   const rotary = readRotary(checkpoint, { ...decoder, headSize, defaultFraction: 0.25, olderKeys });
   const ffnWidth = config.count(["intermediate_size", "feed_forward_length"], { transformers: 24_576 });

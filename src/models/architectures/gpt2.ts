@@ -8,7 +8,7 @@ import {
   stored,
   type TokenEmbedding,
 } from "../architecture.js";
-import { readVocabularySize } from "../blocks/index.js";
+import { readVocabularySize, ungroupedHeadSize } from "../blocks/index.js";
 
 export async function gpt2(checkpoint: Checkpoint): Promise<LanguageNetwork> {
   const { config, ggufShapes, load } = checkpoint;
@@ -32,13 +32,7 @@ export async function gpt2(checkpoint: Checkpoint): Promise<LanguageNetwork> {
   // reorder_and_upcast_attn is ignored, since attention is in f32 anyway.
   json.choice("scale_attn_weights", [true], true);
   json.choice("scale_attn_by_inverse_layer_idx", [false], false);
-  const headSize = width / heads;
-  config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
-  config.inGguf({
-    "attention.head_count_kv": heads,
-    "attention.key_length": headSize,
-    "attention.value_length": headSize,
-  });
+  const headSize = ungroupedHeadSize(config, width, heads);
 
   const [norm, linear] = [{ bias: true }, { bias: true, transposed: true }];
   const weights = await load(

@@ -1,6 +1,6 @@
 // Grouped-query self-attention, with optional RoPE, QK norms, a sliding window and sinks.
 import { concat, type Tensor, type Variable } from "../../index.js";
-import { type AttendOptions, type Chunk, type Linear, type Stored, stored } from "../architecture.js";
+import { type AttendOptions, type Chunk, type Config, type Linear, type Stored, stored } from "../architecture.js";
 import type { Block, Decoder, DecoderLayer, LayerScope } from "./decoder.js";
 import type { Rotary } from "./rope.js";
 
@@ -34,6 +34,17 @@ export function readHeads(
   config.inGguf({ "attention.value_length": headSize });
   config.check(heads % kvHeads === 0, `${heads} attention heads cannot share ${kvHeads} key-value heads evenly`);
   return { heads, kvHeads, headSize };
+}
+
+/** The head size, in a model whose heads each have their own keys and values. By default they divide the width. */
+export function ungroupedHeadSize(config: Config, width: number, heads: number, headSize = width / heads): number {
+  config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
+  config.inGguf({
+    "attention.head_count_kv": heads,
+    "attention.key_length": headSize,
+    "attention.value_length": headSize,
+  });
+  return headSize;
 }
 
 export interface AttentionBlockOptions extends Heads, Omit<AttendOptions, "sinks"> {

@@ -126,7 +126,7 @@ export function readLayerTypes<T>({ config, layers }: Decoder, meanings: Readonl
   });
 }
 
-export function layerScope(decoder: Decoder, index: number): LayerScope {
+function layerScope(decoder: Decoder, index: number): LayerScope {
   const name = (module: string, gguf: string): Name => [
     `${decoder.prefix}layers.${index}.${module}`,
     `blk.${index}.${gguf}`,

@@ -14,6 +14,7 @@ import {
   stored,
   type TextBatch,
 } from "../architecture.js";
+import { ungroupedHeadSize } from "./attention.js";
 import type { Activation } from "./mlp.js";
 
 /** Far above any real model's. It bounds what a config can make us allocate before the weights have been checked. */
@@ -41,10 +42,9 @@ export function readActivation(config: Config, key: string, inLlamaCpp: readonly
 
 /** Refuses any attention but the bidirectional, in which each head has its own keys and values. */
 export function checkEncoderAttention(config: Config, width: number, heads: number, headSize = width / heads): void {
-  config.check(Number.isInteger(headSize), `a width of ${width} cannot be split into ${heads} heads`);
+  ungroupedHeadSize(config, width, heads, headSize);
   for (const key of ["is_decoder", "is_causal"]) config.transformers.choice(key, [false], false);
-  config.inGguf({ "attention.causal": false, "attention.head_count_kv": heads });
-  config.inGguf({ "attention.key_length": headSize, "attention.value_length": headSize });
+  config.inGguf({ "attention.causal": false });
 }
 
 /** Layer norm over the last axis. */
@@ -63,10 +63,8 @@ export function headLinear(
   options: { readonly bias?: boolean; readonly activation?: Activation; readonly from?: FromFolder } = {},
 ): Stored<Linear> {
   const { bias = true, activation, from } = options;
-  return stored.block(stored.module(name, shape, { bias, from }), (own) => (x) => {
-    const y = own.bias ? x.linear(own.weight).add(own.bias) : x.linear(own.weight);
-    return activation?.(y) ?? y;
-  });
+  const linear = stored.linear(name, shape, { bias, from, exact: true });
+  return activation ? stored.block(linear, (apply) => (x) => activation(apply(x))) : linear;
 }
 
 /** Applies each step to the result of the last. With no steps, it is the identity. */

@@ -2,7 +2,14 @@
  * `ggml-ts/blocks`: the parts that most architectures share. Each declares its settings and weights under the names that
  * are usual in transformers and in GGUF.
  */
-export { type AttentionBlockOptions, type Heads, qkvProjection, readHeads, selfAttention } from "./attention.js";
+export {
+  type AttentionBlockOptions,
+  type Heads,
+  qkvProjection,
+  readHeads,
+  selfAttention,
+  ungroupedHeadSize,
+} from "./attention.js";
 export {
   type Block,
   type Decoder,

@@ -34,8 +34,6 @@ export interface RotaryOptions {
   readonly layerType?: "full_attention" | "sliding_attention";
   /** The top-level keys of older configs, if they are not `rope_theta` and `partial_rotary_factor`. */
   readonly olderKeys?: { readonly base?: string; readonly fraction?: string };
-  /** The scaling's part of config.json, if that is not `rope_scaling` or `rope_parameters` itself. */
-  readonly settings?: Config;
 }
 
 export interface Rotary {
@@ -105,8 +103,7 @@ export function readUnscaledRope(
   const { headSize, layerType, olderKeys, defaultBase = 10_000 } = options;
   config.check(headSize <= MAX_HEAD_SIZE, `the head size is ${headSize}, and the limit is ${MAX_HEAD_SIZE}`);
   const json = config.transformers;
-  const own =
-    options.settings ?? (layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json, options));
+  const own = layerType ? json.section("rope_parameters").section(layerType) : scalingIn(json, options);
   const older = json.section("rope_scaling");
   const settings = layerType === "full_attention" && older.keys().length > 0 ? overlaid(own, older) : own;
   const theta = (): number => settings.number("rope_theta", json.number(olderKeys?.base ?? "rope_theta", defaultBase));

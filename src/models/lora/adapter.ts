@@ -14,6 +14,10 @@ type LoraFactors = Readonly<Record<string, { readonly a: Variable; readonly b: V
 
 export const factorName = (layer: string, factor: "a" | "b"): string => `${layer}.weight.lora_${factor}`;
 
+/** What multiplies the product of a layer's factors. An alpha of 0 means that the file has none. */
+export const updateScale = (strength: number, alpha: number, rank: number): number =>
+  (strength * (alpha || rank)) / rank;
+
 /** The contents of an adapter's GGUF file. They are a copy, which outlives the factors. */
 export async function adapterContents(
   architecture: string,
@@ -67,8 +71,7 @@ export async function applyAdapter(
   linearLayers.adapter = new Map(
     [...layers].map(([layer, { rank }]) => {
       const [a, b] = [weights.get(factorName(layer, "a")), weights.get(factorName(layer, "b"))];
-      // An alpha of 0 means that the file has none.
-      return [layer, { a, b, scale: (strength * (alpha || rank)) / rank }];
+      return [layer, { a, b, scale: updateScale(strength, alpha, rank) }];
     }),
   );
   return weights;

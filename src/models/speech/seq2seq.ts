@@ -13,7 +13,7 @@ import {
   type Variable,
 } from "../../index.js";
 import type { LoadedNetwork } from "../load.js";
-import { staysOnCpu } from "../weights/load.js";
+import { cacheTypeFor, staysOnCpu } from "../weights/load.js";
 import { type AudioWindow, logMel, type MelSettings } from "./mel.js";
 import type { SpeechSeq2SeqNetwork } from "./network.js";
 
@@ -169,10 +169,9 @@ export class Seq2Seq {
     if (this.#isDisposed) throw new GgmlError("DISPOSED", "the model has been disposed of");
   }
 
-  /** As for a language model, a cache is f32 if all the weights are, and otherwise f16. */
   #allocate({ device, network, weights, gpuLayers }: LoadedNetwork<SpeechSeq2SeqNetwork>, positions: number): Cache {
     const { layers, heads, headSize } = network.cache;
-    const dtype = weights.every(({ tensors }) => tensors.every(({ dtype }) => dtype === "f32")) ? "f32" : "f16";
+    const dtype = cacheTypeFor(weights);
     const allocate = (layer: number): Variable => {
       const onCpu = staysOnCpu(layer, layers, gpuLayers);
       this.#variables.push(device.variable({ shape: [heads, positions, headSize], dtype }, { onCpu }));

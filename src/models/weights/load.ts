@@ -162,6 +162,12 @@ export class WeightLoader {
   }
 }
 
+/** @internal A KV cache is f32 if all the weights are, or with `prefersF32` if none is quantised. Otherwise it is f16. */
+export function cacheTypeFor(weights: readonly Weights[], prefersF32 = false): "f32" | "f16" {
+  const precise = prefersF32 ? ["f32", "f16", "bf16"] : ["f32"];
+  return weights.every(({ tensors }) => tensors.every(({ dtype }) => precise.includes(dtype))) ? "f32" : "f16";
+}
+
 /** The last `gpuLayers` layers go to the GPU. A weight outside the layers goes where the first layer does. */
 export function staysOnCpu(layer: number, layers: number, gpuLayers: number): boolean {
   return layer < layers - gpuLayers;
